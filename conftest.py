@@ -1,0 +1,46 @@
+import os
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "agg")
+
+import hypothesis
+import keras
+import numpy as np
+import pytest
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=15,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+TRAINING_BACKENDS = ("jax", "tensorflow", "torch")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test runs on the backends that train, unless its `backends` marker names others."""
+
+    def runs_here(item):
+        marker = item.get_closest_marker("backends")
+        return keras.backend.backend() in (marker.args if marker else TRAINING_BACKENDS)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+    items[:] = filter(runs_here, items)
+
+
+@pytest.fixture(autouse=True)
+def _defaults(doctest_namespace):
+    doctest_namespace.update(keras=keras, np=np)
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

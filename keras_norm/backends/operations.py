@@ -1,0 +1,178 @@
+"""Pairs each portable definition with its closed-form gradient and its kernels.
+
+An operation's fields are its static options. Its inputs are tensors: first the `differentiable`
+ones, with `x` leading, then perhaps a mask. Its first output is the result, and any other is saved
+for the backward step, which takes `(dy, *saved, *inputs)`.
+"""
+
+import functools
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from keras import ops
+
+from keras_norm.axes import Axes, Shape
+from keras_norm.maths import Tensor, batch_norm, cross_map, scale_shift, statistics
+
+KERNEL_THRESHOLD = 1 << 16
+"""Smaller tensors never start the compiler, which they could not repay."""
+
+_NUMBA_IS_INSTALLED = importlib.util.find_spec("numba") is not None
+_WIDEST_KERNEL_WINDOW = 65  # The kernel's cost grows with the window; the portable form's hardly.
+
+
+@functools.cache
+def _kernels(module: str) -> Any:
+    return importlib.import_module(f"keras_norm.kernels.{module}")
+
+
+def _as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return tuple(result) if isinstance(result, (tuple, list)) else (result,)
+
+
+@dataclass(frozen=True)
+class Operation:
+    differentiable: ClassVar[int]
+    saved: ClassVar[int] = 0
+    definition: ClassVar[Callable[..., Any]]
+    closed_form: ClassVar[Callable[..., Any] | None] = None
+    kernel_module: ClassVar[str] = "batch_norm"
+    elementwise: ClassVar[bool] = False  # One pass, if a compiler is there to fuse it.
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return _as_tuple(type(self).definition(*inputs, **self.__dict__))
+
+    def backward(self, dy: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        closed_form = type(self).closed_form
+        if closed_form is not None:
+            return _as_tuple(closed_form(dy, *others, **self.__dict__))
+        positions = tuple(range(self.differentiable))
+        return ops.grad(lambda *inputs: self.forward(*inputs)[0] * dy, positions)(*others)
+
+    def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
+        return [(x.shape, x.dtype)]
+
+    def suits_kernel(self, shapes: Sequence[Shape]) -> bool:
+        return True
+
+    def has_kernel(self, shapes: Sequence[Shape], dtype: str) -> bool:
+        """Whether a kernel serves CPU inputs of `shapes`. A size that is unknown may be large."""
+        x = shapes[0]
+        large = None in x or math.prod(n or 0 for n in x) >= KERNEL_THRESHOLD
+        if not (large and _NUMBA_IS_INSTALLED and self.suits_kernel(shapes)):
+            return False
+        if dtype == "float16":
+            return _kernels("compiler").converts_float16()
+        return dtype in ("float32", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One direction of an operation."""
+
+    operation: Operation
+    is_backward: bool = False
+
+    def portable(self, *args: Tensor) -> tuple[Tensor, ...]:
+        return (self.operation.backward if self.is_backward else self.operation.forward)(*args)
+
+    def inputs(self, args: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The operation's inputs among the arguments of this step."""
+        return args[1 + self.operation.saved :] if self.is_backward else args
+
+    def outputs(self, args: Sequence[Tensor], working_dtype: Any) -> list[tuple[Any, Any]]:
+        """The shape and dtype of each output, given the dtype of statistics."""
+        inputs = self.inputs(args)
+        if self.is_backward:
+            return [(t.shape, t.dtype) for t in inputs[: self.operation.differentiable]]
+        return self.operation.outputs(inputs[0], working_dtype)
+
+    def run_kernel(
+        self, outputs: Sequence[np.ndarray], args: Sequence[np.ndarray], *team: Any
+    ) -> None:
+        """Fill `outputs`. `team` is the framework's thread limit and launcher, if it has them."""
+        operation = self.operation
+        name = type(operation).definition.__name__ + ("_gradients" if self.is_backward else "")
+        kernel = getattr(_kernels(operation.kernel_module), name)
+        kernel(_kernels("team").Team(args[0].size, *team), outputs, *args, **operation.__dict__)
+
+
+def _statistics_shape(x: Sequence[Any], reduced: Axes) -> tuple[Any, ...]:
+    return (4, *(n for axis, n in enumerate(x) if axis not in reduced))
+
+
+@dataclass(frozen=True)
+class Measure(Operation):
+    """Statistics alone. The caller stops gradients."""
+
+    reduced: Axes
+
+    differentiable = 0
+    definition = statistics.measure
+
+    def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
+        return [(_statistics_shape(x.shape, self.reduced), working_dtype)]
+
+
+@dataclass(frozen=True)
+class BatchNorm(Operation):
+    reduced: Axes
+    epsilon: float
+    relu: bool
+
+    differentiable = 3
+    saved = 1
+    definition = batch_norm.batch_norm
+    closed_form = batch_norm.batch_norm_gradients
+
+    def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
+        return [(x.shape, x.dtype), (_statistics_shape(x.shape, self.reduced), working_dtype)]
+
+
+@dataclass(frozen=True)
+class Normalize(Operation):
+    reduced: Axes
+    epsilon: float
+    relu: bool
+
+    differentiable = 5
+    definition = batch_norm.normalize
+    elementwise = True
+
+
+@dataclass(frozen=True)
+class ScaleShift(Operation):
+    shift_first: bool
+
+    differentiable = 3
+    definition = scale_shift.scale_shift
+    elementwise = True
+
+    def suits_kernel(self, shapes: Sequence[Shape]) -> bool:
+        """The kernel builds a table of coefficients, which must be small beside the input."""
+        x, scale, shift = ((1,) * (len(shapes[0]) - len(shape)) + shape for shape in shapes)
+        shared = [n for n, a, b in zip(x, scale, shift, strict=True) if a == b == 1]
+        return math.prod(32 if n is None else n for n in shared) >= 32
+
+
+@dataclass(frozen=True)
+class CrossMapNorm(Operation):
+    axes: Axes
+    window: tuple[int, int]
+    alpha: float
+    beta: float
+    k: float
+
+    differentiable = 1
+    definition = cross_map.cross_map_norm
+    closed_form = cross_map.cross_map_norm_gradients
+    kernel_module = "cross_map"
+
+    def suits_kernel(self, shapes: Sequence[Shape]) -> bool:
+        normal_constants = 1e-30 < self.k < 1e30 and self.alpha < 1e30
+        return len(self.axes) == 1 and sum(self.window) < _WIDEST_KERNEL_WINDOW and normal_constants

@@ -1,0 +1,162 @@
+"""TensorFlow: kernels in eager calls, and in graphs without ever being part of them.
+
+A graph that holds a Python callback can be neither saved, converted nor compiled by XLA, and
+nothing says while tracing which of these awaits it. So the graph holds the portable function, marked
+as one implementation of an interface. The kernel is another, known only to this process, and
+TensorFlow's implementation selector swaps it in when it runs the graph on a CPU.
+"""
+
+import functools
+import inspect
+import math
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from keras_norm.backends.base import Backend, Replicas
+from keras_norm.backends.operations import KERNEL_THRESHOLD, Operation, Step
+from keras_norm.maths import Tensor
+
+_ALIGNMENT = 64  # TensorFlow copies a callback's outputs unless they are aligned so.
+
+
+def _aligned_array(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _kernel(step: Step, *args: Tensor) -> tuple[Tensor, ...]:
+    def callback(*arrays: np.ndarray) -> list[np.ndarray]:
+        outputs = [_aligned_array(*spec) for spec in step.outputs(arrays, np.float32)]
+        step.run_kernel(outputs, arrays, tf.config.threading.get_intra_op_parallelism_threads())
+        return outputs
+
+    specs = step.outputs(args, tf.float32)
+    dtypes = [dtype for _, dtype in specs]
+    outputs = tf.nest.flatten(tf.numpy_function(callback, args, dtypes, stateful=False))
+    for output, (shape, _) in zip(outputs, specs, strict=True):
+        output.set_shape(shape)
+    return tuple(outputs)
+
+
+def _kernel_if_large(step: Step, *args: Tensor) -> tuple[Tensor, ...]:
+    if args[0].shape.is_fully_defined():
+        return _kernel(step, *args)
+    large = tf.size(args[0], tf.int64) >= KERNEL_THRESHOLD
+    return tf.cond(large, lambda: _kernel(step, *args), lambda: step.portable(*args))
+
+
+@functools.cache
+def _swappable(step: Step, specs: tuple[tf.TensorSpec, ...]) -> tuple[Any, Any]:
+    """The portable function and its kernel twin, which lives as long as this cache holds it."""
+    interface = {"api_implements": f"keras_norm_{uuid.uuid4().hex}"}  # Unique across saved models.
+
+    def trace(function: Callable[..., Any], attributes: dict[str, str]) -> Any:
+        wrapped = tf.function(function, autograph=False, experimental_attributes=attributes)
+        return wrapped.get_concrete_function(*specs)
+
+    with tf.init_scope():
+        on_cpu = {**interface, "api_preferred_device": "CPU"}
+        twin = trace(lambda *args: _kernel_if_large(step, *args), on_cpu)
+        twin.add_to_graph()
+        return trace(lambda *args: step.portable(*args), interface), twin
+
+
+@functools.cache
+def _traced(function: Callable[..., Any], *static: Hashable) -> Any:
+    """Eagerly, one call of a graph costs less than its many small operations."""
+    return tf.function(
+        lambda *args: function(*static, *args), autograph=False, reduce_retracing=True
+    )
+
+
+def _has_kernel(operation: Operation, inputs: Sequence[Tensor]) -> bool:
+    x = inputs[0]
+    if tf.executing_eagerly():
+        placed = "CPU" in x.device
+    else:
+        placed = tf.__internal__.get_enclosing_xla_context() is None
+    return placed and operation.has_kernel([tuple(t.shape) for t in inputs], x.dtype.name)
+
+
+def _execute(step: Step, use_kernel: bool, args: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    args = [tf.stop_gradient(arg) for arg in args]
+    if tf.executing_eagerly():
+        return _kernel(step, *args) if use_kernel else _traced(Step.portable, step)(*args)
+    if use_kernel:
+        return _swappable(step, tuple(tf.TensorSpec(t.shape, t.dtype) for t in args))[0](*args)
+    return step.portable(*args)
+
+
+def _pull_back(function: Callable[..., Any], primals: Sequence[Tensor], cotangents: Any) -> Any:
+    # Copies, so that an input given twice or computed from another is not counted twice.
+    primals = [tf.identity(primal) for primal in primals]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(primals)
+        outputs = function(*primals)
+    return tape.gradient(outputs, primals, cotangents, unconnected_gradients="zero")
+
+
+def _with_gradient(operation: Operation, use_kernel: bool, inputs: Sequence[Tensor]) -> Any:
+    fixed = inputs[operation.differentiable :]
+
+    def differentiable_gradients(dy: Tensor, *primals: Tensor) -> Any:
+        """Recomputed from the inputs: saved statistics would make higher orders silently wrong."""
+        return _pull_back(lambda *p: operation.forward(*p, *fixed)[0], primals, dy)
+
+    @tf.custom_gradient
+    def forward(*primals: Tensor) -> Any:
+        y, *saved = _execute(Step(operation), use_kernel, [*primals, *fixed])
+
+        @tf.custom_gradient
+        def backward(*args: Tensor) -> Any:
+            step = Step(operation, is_backward=True)
+            gradients = _execute(step, use_kernel, [args[0], *saved, *args[1:], *fixed])
+            return list(gradients), lambda *c: _pull_back(differentiable_gradients, args, list(c))
+
+        return (y, *saved), lambda dy, *_: backward(tf.convert_to_tensor(dy), *primals)
+
+    y, *saved = forward(*inputs[: operation.differentiable])
+    return y, *map(tf.stop_gradient, saved)
+
+
+class Adapter(Backend):
+    def run(self, operation: Operation, *inputs: Tensor) -> tuple[Tensor, ...]:
+        inputs = tuple(map(tf.convert_to_tensor, inputs))
+        use_kernel = _has_kernel(operation, inputs)
+        if not operation.differentiable:
+            return _execute(Step(operation), use_kernel, inputs)
+        if use_kernel or operation.closed_form is not None:
+            return _with_gradient(operation, use_kernel, inputs)
+        return operation.forward(*inputs)
+
+    def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
+        if tf.executing_eagerly():
+            return _traced(function, ops, options)(*map(tf.convert_to_tensor, tensors))
+        return function(ops, options, *tensors)
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return tf.function(function, reduce_retracing=True)
+
+    def replicas(self, synchronized: bool) -> Replicas | None:
+        context = tf.distribute.get_replica_context()
+        if context is None or context.num_replicas_in_sync == 1:
+            return None
+        total = functools.partial(context.all_reduce, "sum")
+        return Replicas(context.num_replicas_in_sync, context.replica_id_in_sync_group, total)
+
+    def detects_recomputation(self) -> bool:
+        return True
+
+    def is_recomputing(self) -> bool:
+        # `tf.recompute_grad` leaves no trace but its own frame on the stack.
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code.co_name != "inner_recompute_grad":
+            frame = frame.f_back
+        return frame is not None

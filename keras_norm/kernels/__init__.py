@@ -1,0 +1,1 @@
+"""Compiled CPU loops on plain arrays. Importing a submodule imports Numba."""

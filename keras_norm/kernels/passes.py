@@ -1,0 +1,172 @@
+"""The two passes of batch normalization over a range of tiles: one sums, one writes.
+
+Each serves the forward direction when `dy` is None and the backward one otherwise. Numba compiles
+away the branches on `dy` and `mask` being None.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from keras_norm.kernels import simd
+from keras_norm.kernels.compiler import inline, subroutine
+from keras_norm.kernels.simd import WIDTH, load, multiply_add, store, where
+from keras_norm.kernels.tiling import MAX_COLUMNS
+
+# Rows of the table of coefficients, which has a column for each slot:
+#   y = max((x - CENTRE) * SCALE + SHIFT, floor)
+#   dx = dy * SCALE + (x - CENTRE) * SLOPE + BIAS
+# A floor of 0 is ReLU. A floor of NaN fails every comparison, so it is none.
+CENTRE, SCALE, SHIFT, SLOPE, BIAS = range(5)
+SCRATCH = 2 * MAX_COLUMNS
+
+Vector = Any
+
+
+@inline
+def _of_columns(table: np.ndarray, slot: int) -> tuple[Vector, ...]:
+    n = table.shape[1]
+    return (
+        load(table, slot, WIDTH),
+        load(table, slot + n, WIDTH),
+        load(table, slot + 2 * n, WIDTH),
+        load(table, slot + 3 * n, WIDTH),
+        load(table, slot + 4 * n, WIDTH),
+    )
+
+
+@inline
+def _of_run(table: np.ndarray, slot: int) -> tuple[Vector, ...]:
+    return (
+        simd.fill(table[CENTRE, slot]),
+        simd.fill(table[SCALE, slot]),
+        simd.fill(table[SHIFT, slot]),
+        simd.fill(table[SLOPE, slot]),
+        simd.fill(table[BIAS, slot]),
+    )
+
+
+@inline
+def _read(x: Any, mask: Any, at: int, count: int, centre: Vector) -> tuple[Vector, ...]:
+    """The centred values, the lanes that count for statistics, and those that have an output."""
+    values = load(x, at, count)
+    if mask is None:
+        return values - centre, simd.first_lanes(count), simd.first_lanes(count)
+    counted = load(mask, at, count)
+    usable = counted | ((simd.absolute(values) < np.inf) & simd.first_lanes(count))
+    return where(usable, values - centre, 0), counted, usable
+
+
+@inline
+def _gradient(dy: Any, at: int, count: int, centred: Vector, c: Any, floor: float) -> Vector:
+    """`dy` behind the ReLU, whose pattern is recomputed instead of stored."""
+    return where(multiply_add(centred, c[SCALE], c[SHIFT]) <= floor, 0, load(dy, at, count))
+
+
+@inline
+def _add(
+    x: Any, mask: Any, dy: Any, at: int, count: int, c: Any, floor: float, sums: Any
+) -> tuple[Vector, Vector]:
+    centred, counted, usable = _read(x, mask, at, count, c[CENTRE])
+    if dy is None:
+        weight = centred = where(counted, centred, 0)
+    else:
+        weight = where(usable, _gradient(dy, at, count, centred, c, floor), 0)
+    return sums[0] + weight, multiply_add(weight, centred, sums[1])
+
+
+@inline
+def _result(x: Any, mask: Any, dy: Any, at: int, count: int, c: Any, floor: float) -> Vector:
+    centred, counted, usable = _read(x, mask, at, count, c[CENTRE])
+    if dy is None:
+        y = multiply_add(centred, c[SCALE], c[SHIFT])
+        return where(usable, where(y < floor, 0, y), 0)
+    # Under fixed statistics the slope is zero, and must not turn an infinite x into NaN.
+    sloped = where(simd.absolute(c[SLOPE]) <= 0, 0, centred)
+    through_statistics = where(counted, multiply_add(sloped, c[SLOPE], c[BIAS]), 0)
+    gradient = _gradient(dy, at, count, centred, c, floor)
+    return where(usable, multiply_add(gradient, c[SCALE], through_statistics), 0)
+
+
+@inline
+def _add_to_scratch(
+    x: Any, mask: Any, dy: Any, at: int, count: int, c: Any, floor: float, scratch: Any, j: int
+) -> None:
+    sums = load(scratch, j, WIDTH), load(scratch, MAX_COLUMNS + j, WIDTH)
+    first, second = _add(x, mask, dy, at, count, c, floor, sums)
+    store(scratch, j, WIDTH, first)
+    store(scratch, MAX_COLUMNS + j, WIDTH, second)
+
+
+@subroutine
+def sum_tiles(
+    x: Any,
+    mask: Any,
+    dy: Any,
+    tiles: Any,
+    pitch: int,
+    table: Any,
+    floor: float,
+    scratch: Any,
+    out: Any,
+) -> None:
+    """Sum `w` and `w * (x - CENTRE)` by slot into `out`. `w` is `x - CENTRE`, or else `dy`."""
+    out[:] = 0
+    for t in range(len(tiles)):
+        start, stop, slot, columns = tiles[t, 0], tiles[t, 1], tiles[t, 2], tiles[t, 3]
+        if pitch == 0:
+            c = _of_run(table, slot)
+            sums = simd.fill(0), simd.fill(0)
+            while start + WIDTH <= stop:
+                sums = _add(x, mask, dy, start, WIDTH, c, floor, sums)
+                start += WIDTH
+            if start < stop:
+                sums = _add(x, mask, dy, start, stop - start, c, floor, sums)
+            out[0, slot] += simd.total(sums[0])
+            out[1, slot] += simd.total(sums[1])
+            continue
+        for j in range(0, columns, WIDTH):
+            store(scratch, j, WIDTH, simd.fill(0))
+            store(scratch, MAX_COLUMNS + j, WIDTH, simd.fill(0))
+        while start < stop:
+            length, j = min(columns, stop - start), 0
+            while j + WIDTH <= length:
+                c = _of_columns(table, slot + j)
+                _add_to_scratch(x, mask, dy, start + j, WIDTH, c, floor, scratch, j)
+                j += WIDTH
+            if j < length:
+                c = _of_columns(table, slot + j)
+                _add_to_scratch(x, mask, dy, start + j, length - j, c, floor, scratch, j)
+            start += pitch
+        first, second = out[0, slot:], out[1, slot:]
+        for j in range(columns):
+            first[j] += scratch[j]
+            second[j] += scratch[MAX_COLUMNS + j]
+
+
+@subroutine
+def write_tiles(
+    x: Any, mask: Any, dy: Any, tiles: Any, pitch: int, table: Any, floor: float, out: Any
+) -> None:
+    """Write y, or else dx."""
+    for t in range(len(tiles)):
+        start, stop, slot, columns = tiles[t, 0], tiles[t, 1], tiles[t, 2], tiles[t, 3]
+        if pitch == 0:
+            c = _of_run(table, slot)
+            # The last vector overlaps the one before, because partial stores are slow.
+            last = max(start, stop - WIDTH)
+            while start < last:
+                store(out, start, WIDTH, _result(x, mask, dy, start, WIDTH, c, floor))
+                start += WIDTH
+            store(out, last, stop - last, _result(x, mask, dy, last, stop - last, c, floor))
+            continue
+        while start < stop:
+            length, j = min(columns, stop - start), 0
+            last = max(0, length - WIDTH)
+            while j < last:
+                c = _of_columns(table, slot + j)
+                store(out, start + j, WIDTH, _result(x, mask, dy, start + j, WIDTH, c, floor))
+                j += WIDTH
+            c, at, count = _of_columns(table, slot + last), start + last, length - last
+            store(out, at, count, _result(x, mask, dy, at, count, c, floor))
+            start += pitch

@@ -1,0 +1,157 @@
+"""Scale and shift."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_norm import arguments, axes
+from keras_norm.layers.base import NormalizationLayer, weight_objects
+from keras_norm.maths import Tensor, dtype_of
+from keras_norm.ops import tensors
+from keras_norm.ops.scale import checked_operand, scale_shift, stays_integer
+
+
+def _setting(name: str, value: Any) -> bool | int | float:
+    plain = arguments.unwrap(value)
+    if isinstance(plain, int):
+        return plain
+    return arguments.number(name, value, "True (learned), False (absent) or a finite number")
+
+
+@keras.saving.register_keras_serializable("keras_norm")
+class ScaleShift(NormalizationLayer):
+    """`y = scale * x + shift`, with operands that are learned, fixed or given at call time.
+
+    Integer inputs keep their dtype, and wrap on overflow, if every operand is an integer.
+    Otherwise the output has the compute dtype.
+
+    Args:
+        axis: The axes along which a learned scale varies. `()` is a scalar. Never the batch axis.
+        shift_axis: The same for a learned shift. By default, `axis`.
+        scale: True to learn it as `gamma`, False for none, or a fixed number.
+        shift: True to learn it as `beta`, False for none, or a fixed number.
+        shift_first: Compute `scale * (x + shift)` instead.
+        gamma_initializer, gamma_regularizer, gamma_constraint: For the learned scale.
+        beta_initializer, beta_regularizer, beta_constraint: For the learned shift.
+        implementation: `"auto"` for the fastest path, or `"portable"` for `keras.ops` alone.
+
+    Call arguments:
+        inputs: A tensor of any rank.
+        scale: Replaces a fixed or absent scale, and gets gradients. It broadcasts to the input.
+        shift: Likewise.
+
+    Example:
+
+    >>> layer = ScaleShift(scale=2, shift=1)
+    >>> keras.ops.convert_to_numpy(layer(np.array([[1, 2]], "uint8")))
+    array([[3, 5]], dtype=uint8)
+    """
+
+    _plain_config = ("axis", "shift_axis", "scale", "shift", "shift_first")
+    _object_config = weight_objects("gamma", "beta")
+
+    def __init__(
+        self,
+        axis: axes.AxisArgument = -1,
+        *,
+        shift_axis: axes.AxisArgument | None = None,
+        scale: bool | float = True,
+        shift: bool | float = True,
+        shift_first: bool = False,
+        gamma_initializer: Any = "ones",
+        beta_initializer: Any = "zeros",
+        gamma_regularizer: Any = None,
+        beta_regularizer: Any = None,
+        gamma_constraint: Any = None,
+        beta_constraint: Any = None,
+        implementation: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(implementation, **kwargs)
+        self.axis = axes.parse("axis", axis)
+        self.shift_axis = self.axis if shift_axis is None else axes.parse("shift_axis", shift_axis)
+        self.scale, self.shift = _setting("scale", scale), _setting("shift", shift)
+        self.shift_first = arguments.flag("shift_first", shift_first)
+        self._set_objects(
+            gamma_initializer=gamma_initializer,
+            gamma_regularizer=gamma_regularizer,
+            gamma_constraint=gamma_constraint,
+            beta_initializer=beta_initializer,
+            beta_regularizer=beta_regularizer,
+            beta_constraint=beta_constraint,
+        )
+        self.gamma: keras.Variable | None = None
+        self.beta: keras.Variable | None = None
+
+    def _weight_axes(self, name: str, input_shape: Any) -> axes.Axes:
+        value = getattr(self, name)
+        varying = axes.resolve(name, value, input_shape)
+        if 0 in varying:
+            where = f"an input of shape {axes.static_shape(input_shape)}"
+            raise arguments.invalid(
+                name, value, f"free of the batch axis of {where}; () is a scalar"
+            )
+        return varying
+
+    def build(self, input_shape: Any) -> None:
+        learned = [("gamma", "axis")] * (self.scale is True) + [("beta", "shift_axis")] * (
+            self.shift is True
+        )
+        varying = {name: self._weight_axes(name, input_shape) for _, name in learned}
+        shapes = {
+            name: axes.weight_shape(name, along, input_shape) for name, along in varying.items()
+        }
+        for weight, name in learned:
+            setattr(self, weight, self._add_trainable(weight, shapes[name]))
+        sizes = {axis: input_shape[axis] for along in varying.values() for axis in along}
+        if sizes:
+            self.input_spec = keras.InputSpec(ndim=len(input_shape), axes=sizes)
+
+    def _operand(self, name: str, given: Any, inputs: Tensor) -> Any:
+        setting = getattr(self, name)
+        if setting is not True:
+            return checked_operand(
+                name, setting if given is None and setting is not False else given, inputs.shape
+            )
+        if given is not None:
+            raise ValueError(
+                f"Layer '{self.name}' learns its {name}, so it takes none at call time. Create it "
+                f"with `{name}=False`. Received: {name}={given!r}"
+            )
+        weight, axis = (self.gamma, self.axis) if name == "scale" else (self.beta, self.shift_axis)
+        value, rank = tensors.as_tensor(name, weight), len(inputs.shape)
+        varying = axes.resolve(name, axis, inputs.shape)
+        if varying == tuple(range(rank - len(varying), rank)):
+            return value
+        return ops.expand_dims(value, axes.complement(varying, rank))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def keep_int64(value: Any) -> Any:  # Keras would cut it to 32 bits.
+            is_int64 = isinstance(value, np.ndarray) and value.dtype == np.int64
+            return tensors.as_tensor("inputs", value) if is_int64 else value
+
+        # Keras takes only tensors by position, and `scale` and `shift` may be numbers.
+        named = dict(zip(("scale", "shift"), args[1:], strict=len(args) > 3))
+        return super().__call__(
+            *map(keep_int64, args[:1]),
+            **{name: keep_int64(value) for name, value in named.items()},
+            **{name: keep_int64(value) for name, value in kwargs.items()},
+        )
+
+    def compute_output_spec(self, inputs: Tensor, scale: Any = None, shift: Any = None) -> Any:
+        operands = self._operand("scale", scale, inputs), self._operand("shift", shift, inputs)
+        exact = stays_integer(inputs, *operands)
+        return keras.KerasTensor(inputs.shape, dtype_of(inputs) if exact else self.compute_dtype)
+
+    def call(self, inputs: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
+        operands = self._operand("scale", scale, inputs), self._operand("shift", shift, inputs)
+        exact = stays_integer(inputs, *operands)
+        outputs = scale_shift(
+            inputs if exact else self._floating(inputs),
+            *operands,
+            shift_first=self.shift_first,
+            implementation=self.implementation,
+        )
+        return outputs if exact else tensors.cast(outputs, self.compute_dtype)

@@ -1,0 +1,125 @@
+"""Batch normalization. Per-feature tensors have the kept dimensions and the working dtype."""
+
+import math
+
+from keras import ops
+
+from keras_norm.axes import Axes
+from keras_norm.maths import Tensor
+from keras_norm.maths.reduction import align, spread, total
+from keras_norm.maths.statistics import measure, rows
+
+
+def _centre(x: Tensor, centre: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """`x - centre`, and where it is usable: everywhere but at masked values that are not finite."""
+    x = ops.cast(x, centre.dtype)
+    if mask is None:
+        return x - centre, None
+    usable = ops.logical_or(mask, ops.abs(x) < math.inf)
+    return ops.where(usable, x - centre, 0), usable
+
+
+def _zero_outside(keep: Tensor, values: Tensor) -> Tensor:
+    return values if keep is None else ops.where(keep, values, 0)
+
+
+def _transform(
+    x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor, mask: Tensor, relu: bool
+) -> Tensor:
+    centred, usable = _centre(x, centre, mask)
+    y = centred * scale + shift
+    return ops.cast(_zero_outside(usable, ops.relu(y) if relu else y), x.dtype)
+
+
+def normalize(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor = None,
+    *,
+    reduced: Axes,
+    epsilon: float,
+    relu: bool,
+) -> Tensor:
+    """Normalize with the given statistics."""
+    scale = gamma * ops.rsqrt(variance + epsilon)
+    aligned = align(mean, reduced), align(scale, reduced), align(beta, reduced)
+    return _transform(x, *aligned, mask, relu)
+
+
+def coefficients(
+    statistics: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The scale and shift that normalize `x - pivot`."""
+    scale = gamma * ops.rsqrt(statistics[2] + epsilon)
+    return scale, beta - statistics[1] * scale
+
+
+def batch_norm(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor = None,
+    *,
+    reduced: Axes,
+    epsilon: float,
+    relu: bool,
+) -> tuple[Tensor, Tensor]:
+    """Normalize with the batch's own statistics. Returns those too, without gradients."""
+    statistics = measure(x, mask, reduced=reduced)
+    scale, shift = coefficients(statistics, gamma, beta, epsilon)
+    statistics = ops.stop_gradient(statistics)
+    pivot = align(statistics[0], reduced)
+    y = _transform(x, pivot, spread(scale, x, reduced), spread(shift, x, reduced), mask, relu)
+    return y, statistics
+
+
+def batch_norm_gradients(
+    dy: Tensor,
+    statistics: Tensor,
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor = None,
+    *,
+    reduced: Axes,
+    epsilon: float,
+    relu: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, gamma and beta in closed form, for first-order use only."""
+    pivot, offset, variance, count = rows(statistics)
+    scale, shift = coefficients(statistics, gamma, beta, epsilon)
+    centred, usable = _centre(x, align(pivot, reduced), mask)
+    dy = _zero_outside(usable, ops.cast(dy, scale.dtype))
+    if relu:
+        dy = ops.where(centred * align(scale, reduced) + align(shift, reduced) <= 0, 0, dy)
+    inverse_deviation = ops.rsqrt(variance + epsilon)
+    dbeta = total(dy, reduced)
+    dgamma = (total(dy * centred, reduced) - offset * dbeta) * inverse_deviation
+    share = -scale / ops.maximum(count, 1.0)
+    slope = share * dgamma * inverse_deviation
+    bias = share * dbeta - slope * offset
+    through_statistics = centred * align(slope, reduced) + align(bias, reduced)
+    dx = dy * align(scale, reduced) + _zero_outside(mask, through_statistics)
+    return ops.cast(dx, x.dtype), dgamma, dbeta
+
+
+def renormalize(
+    statistics: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    mean: Tensor,
+    deviation: Tensor,
+    *,
+    epsilon: float,
+    clipping: tuple[float, float, float],
+) -> tuple[Tensor, Tensor]:
+    """Gamma and beta with batch renormalization's correction toward `mean` and `deviation`."""
+    pivot, offset, variance, _ = rows(ops.stop_gradient(statistics))
+    rmin, rmax, dmax = (limit or 0 for limit in clipping)
+    deviation = ops.maximum(deviation, math.sqrt(epsilon) or 0)
+    r = ops.clip(ops.sqrt(variance + epsilon) / deviation, rmin, rmax)
+    d = ops.clip(((pivot - mean) + offset) / deviation, -dmax, dmax)
+    return r * gamma, d * gamma + beta

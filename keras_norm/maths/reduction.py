@@ -1,0 +1,51 @@
+"""Sums over the reduced axes that keep their digits, and the broadcast that undoes them."""
+
+import keras
+from keras import ops
+
+from keras_norm.axes import Axes
+from keras_norm.maths import Tensor, dtype_of
+
+_LONGEST_FLOAT32_SUM = 1024
+
+
+def _long_axes(x: Tensor, reduced: Axes) -> Axes:
+    """The axes to add up in float64, on the backends that add one value after another."""
+    if keras.backend.backend() not in ("tensorflow", "numpy") or dtype_of(x) == "float64":
+        return ()
+    terms, long_axes = 1, []
+    for axis in reduced:
+        n = x.shape[axis]
+        if n is None or terms * n > _LONGEST_FLOAT32_SUM:
+            long_axes.append(axis)
+        else:
+            terms *= n
+    return tuple(long_axes)
+
+
+def total(x: Tensor, reduced: Axes) -> Tensor:
+    """The sum of `x` for each feature."""
+    long_axes = _long_axes(x, reduced)
+    if not long_axes:
+        return ops.sum(x, axis=reduced) if reduced else x
+    short_axes = tuple(axis for axis in reduced if axis not in long_axes)
+    partial = ops.sum(x, axis=short_axes, keepdims=True) if short_axes else x
+    return ops.cast(ops.sum(ops.cast(partial, "float64"), axis=reduced), x.dtype)
+
+
+def align(values: Tensor, reduced: Axes) -> Tensor:
+    """Per-feature `values` in a shape that broadcasts against the input."""
+    for leading, axis in enumerate(reduced):
+        if axis != leading:
+            return ops.expand_dims(values, reduced)
+    return values
+
+
+def spread(values: Tensor, x: Tensor, reduced: Axes) -> Tensor:
+    """As `align`, written so that automatic differentiation sums as carefully as `total`."""
+    long_axes = _long_axes(x, reduced)
+    if not long_axes:
+        return align(values, reduced)
+    shape = [1 if a in reduced and a not in long_axes else n for a, n in enumerate(ops.shape(x))]
+    wide = ops.cast(ops.expand_dims(values, reduced), "float64")
+    return ops.cast(ops.broadcast_to(wide, shape), values.dtype)

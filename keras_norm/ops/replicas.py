@@ -1,0 +1,56 @@
+"""Statistics across the devices that share a batch."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from keras import ops
+
+from keras_norm import backends
+from keras_norm.backends.base import Replicas
+from keras_norm.maths import Tensor
+
+
+class _Scope(threading.local):
+    alone = False
+
+
+_scope = _Scope()
+
+
+@contextlib.contextmanager
+def unreplicated() -> Iterator[None]:
+    """Within this context, training calls on this thread exchange nothing with other devices.
+
+    Use it when a process group is open but its processes do not train the same model in step.
+    """
+    previous, _scope.alone = _scope.alone, True
+    try:
+        yield
+    finally:
+        _scope.alone = previous
+
+
+def find(synchronized: bool) -> Replicas | None:
+    replicas = backends.current().replicas(synchronized)
+    return None if replicas is None or _scope.alone else replicas
+
+
+def gather(replicas: Replicas, values: Tensor, axis: int) -> Tensor:
+    """Every replica's `values`, stacked along `axis`. Adding zeros loses no digits."""
+    shape = [1] * (len(values.shape) + 1)
+    shape[axis] = replicas.size
+    own = ops.reshape(ops.equal(ops.arange(replicas.size), replicas.rank), shape)
+    return replicas.sum(ops.where(own, ops.expand_dims(values, axis), 0))
+
+
+def concatenate(replicas: Replicas, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Every replica's `rows` in order, and the position of this replica's first."""
+    count = ops.shape(rows)[0]
+    counts = ops.cast(gather(replicas, ops.cast(count, "float32"), 0), "int32")
+    start = ops.sum(ops.where(ops.arange(replicas.size) < replicas.rank, counts, 0))
+    # A last row of zeros stands in for the rows of the others.
+    padded = ops.pad(rows, [(0, 1)] + [(0, 0)] * (len(rows.shape) - 1))
+    positions = ops.arange(ops.sum(counts)) - start
+    own = ops.logical_and(positions >= 0, positions < count)
+    return replicas.sum(ops.take(padded, ops.where(own, positions, count), axis=0)), start

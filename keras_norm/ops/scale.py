@@ -1,0 +1,111 @@
+"""`scale_shift`."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_norm import arguments, axes, backends
+from keras_norm.backends.operations import ScaleShift
+from keras_norm.maths import Tensor, dtype_of, working_dtype
+from keras_norm.maths import scale_shift as maths
+from keras_norm.ops import tensors
+
+_EXACT_DTYPES = ("uint8", "int8", "int16", "int32", "int64")
+
+
+def checked_operand(name: str, value: Any, shape: Any) -> Any:
+    """None, a Python number, or a tensor that broadcasts to `shape`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, (bool, str)):
+        raise arguments.invalid(name, value, "a number, a tensor or None")
+    if value is None or isinstance(value, (int, float)):
+        return value
+    value = tensors.as_tensor(name, value)
+    tensors.float_dtype(name, value)
+    own, target = axes.static_shape(value.shape), axes.static_shape(shape)
+    if not axes.broadcasts(own, target):
+        raise ValueError(
+            f"Argument `{name}` must broadcast to the input without enlarging it. Axes align from "
+            f"the last, so give it a 1 along each axis it lacks. Received: {name} shape {own}, "
+            f"input shape {target}"
+        )
+    return value
+
+
+def stays_integer(x: Tensor, *operands: Any) -> bool:
+    return dtype_of(x) in _EXACT_DTYPES and all(
+        value is None
+        or isinstance(value, int)
+        or (not isinstance(value, float) and "int" in dtype_of(value))
+        for value in operands
+    )
+
+
+def _in_dtype(operand: Any, dtype: str) -> Tensor:
+    if isinstance(operand, int) and dtype in _EXACT_DTYPES:
+        operand = np.array(operand % 2**64, np.uint64).astype(dtype)  # Wraps, as the product will.
+        return ops.convert_to_tensor(operand, dtype)
+    if isinstance(operand, (int, float)):
+        return ops.convert_to_tensor(float(operand), dtype)
+    return tensors.cast(operand, dtype)
+
+
+def _never_enlarging(operand: Tensor, x: Tensor) -> Tensor:
+    """Where tracing leaves sizes unknown, make an operand that is too large fail when it runs."""
+    own, shape = axes.static_shape(operand.shape), axes.static_shape(x.shape)
+    trailing = range(len(shape) - len(own), len(shape))
+    if all(m == 1 or None not in (m, shape[a]) for m, a in zip(own, trailing, strict=True)):
+        return operand
+    sizes = ops.shape(x)
+    return ops.broadcast_to(
+        operand, [1 if m == 1 else sizes[a] for m, a in zip(own, trailing, strict=True)]
+    )
+
+
+def scale_shift(
+    x: Tensor,
+    scale: Any = None,
+    shift: Any = None,
+    *,
+    shift_first: bool = False,
+    implementation: str = "auto",
+) -> Tensor:
+    """`scale * x + shift`, or `scale * (x + shift)` with `shift_first`.
+
+    Args:
+        x: The input.
+        scale: A number, a tensor that broadcasts to `x` without enlarging it, or None.
+        shift: Likewise.
+        shift_first: Whether to add before multiplying.
+        implementation: `"auto"` or `"portable"`.
+
+    Returns:
+        A tensor with the shape and dtype of `x`. Integers stay integers, and wrap on overflow, if
+        both operands are integers. Otherwise they become Keras's default float.
+    """
+    shift_first = arguments.flag("shift_first", shift_first)
+    backend = backends.choose(arguments.implementation(implementation))
+    x = tensors.as_tensor("x", x)
+    scale, shift = (
+        checked_operand("scale", scale, x.shape),
+        checked_operand("shift", shift, x.shape),
+    )
+    exact = stays_integer(x, scale, shift)
+    dtype = dtype_of(x) if exact else tensors.float_dtype("x", x)
+    if tensors.is_symbolic(x, scale, shift):
+        options = {"shift_first": shift_first, "implementation": implementation}
+        return tensors.symbolic_call(
+            "scale_shift", [(x.shape, dtype)], x=x, scale=scale, shift=shift, **options
+        )
+    x = tensors.cast(x, dtype)
+    scale, shift = (
+        None
+        if value is None
+        else _never_enlarging(_in_dtype(value, dtype if exact else working_dtype(dtype)), x)
+        for value in (scale, shift)
+    )
+    if exact or scale is None or shift is None:
+        return maths.scale_shift(x, scale, shift, shift_first=shift_first)
+    return backend.run(ScaleShift(shift_first), x, scale, shift)[0]

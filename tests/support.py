@@ -1,0 +1,48 @@
+"""Helpers for tests on any backend."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import ops
+
+BACKEND = keras.backend.backend()
+ROOT = Path(__file__).parent.parent
+
+
+def array(tensor):
+    """Any tensor or variable as a float64 array."""
+    return np.asarray(ops.convert_to_numpy(tensor)).astype("float64")
+
+
+def dtype_of(tensor):
+    return keras.backend.standardize_dtype(tensor.dtype)
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Equal shapes, and no error above `tolerance` times the largest expected value."""
+    actual, expected = array(actual), np.asarray(expected, "float64")
+    assert actual.shape == expected.shape
+    bound = tolerance * np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, equal_nan=False)
+
+
+def gradients(function, inputs, dy):
+    """The gradients of `sum(function(*inputs) * dy)` by each of `inputs`."""
+    dy = ops.convert_to_tensor(dy)
+    positions = tuple(range(len(inputs)))
+    return ops.grad(lambda *args: ops.cast(function(*args), dy.dtype) * dy, positions)(*inputs)
+
+
+def run_python(*arguments, cwd=ROOT, **environment):
+    """Run a new interpreter, on this backend unless told otherwise, and return what it printed."""
+    environment = {**os.environ, "KERAS_BACKEND": BACKEND, "PYTHONPATH": str(ROOT), **environment}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
+    return done.stdout
