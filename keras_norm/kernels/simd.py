@@ -73,10 +73,12 @@ def _define(python_operator: Any, result: Any, emit: Callable[..., Any]) -> None
     def apply(_: Any, a: Any, b: Any) -> Any:
         return _lanewise(result, emit, a, b)
 
+    def implementation(a: Any, b: Any) -> Any:
+        return apply(a, b)  # type: ignore[call-arg]
+
     @overload(python_operator, jit_options={"forceinline": True})
-    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba compares the two signatures.
-        if isinstance(a, _Vector) or isinstance(b, _Vector):
-            return lambda a, b: apply(a, b)
+    def choose(a: Any, b: Any) -> Any:
+        return implementation if isinstance(a, _Vector) or isinstance(b, _Vector) else None
 
 
 _define(operator.add, _floats, lambda builder, a, b: builder.fadd(a, b))
@@ -85,6 +87,7 @@ _define(operator.mul, _floats, lambda builder, a, b: builder.fmul(a, b))
 _define(operator.truediv, _floats, lambda builder, a, b: builder.fdiv(a, b))
 _define(operator.lt, _flags, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
 _define(operator.le, _flags, lambda builder, a, b: builder.fcmp_ordered("<=", a, b))
+_define(operator.gt, _flags, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
 _define(operator.and_, _flags, lambda builder, a, b: builder.and_(a, b))
 _define(operator.or_, _flags, lambda builder, a, b: builder.or_(a, b))
 
