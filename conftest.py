@@ -9,6 +9,8 @@ import keras
 import numpy as np
 import pytest
 
+from keras_norm.backends.operations import Step
+
 hypothesis.settings.register_profile(
     "quick",
     max_examples=15,
@@ -39,6 +41,24 @@ def _defaults(doctest_namespace):
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The steps that kernels have served in this test."""
+    calls, run_kernel = [], Step.run_kernel
+
+    def recorded(step, *args):
+        calls.append(step)
+        run_kernel(step, *args)
+
+    monkeypatch.setattr(Step, "run_kernel", recorded)
+    return calls
+
+
+@pytest.fixture(params=["auto", "portable"])
+def implementation(request):
+    return request.param
 
 
 @pytest.fixture

@@ -37,6 +37,22 @@ def gradients(function, inputs, dy):
     return ops.grad(lambda *args: ops.cast(function(*args), dy.dtype) * dy, positions)(*inputs)
 
 
+def value_and_gradients(function, inputs, dy):
+    """In one compiled call on JAX, which is much quicker than compiling each operation."""
+
+    def both(dy, *inputs):
+        return function(*inputs), gradients(function, inputs, dy)
+
+    compiled = sys.modules["jax"].jit(both) if BACKEND == "jax" else both
+    y, results = compiled(*map(ops.convert_to_tensor, (dy, *inputs)))
+    return array(y), [array(result) for result in results]
+
+
+def normal(rng, *shapes):
+    arrays = [np.asarray(rng.standard_normal(shape), "float32") for shape in shapes]
+    return arrays if len(arrays) > 1 else arrays[0]
+
+
 def run_python(*arguments, cwd=ROOT, **environment):
     """Run a new interpreter, on this backend unless told otherwise, and return what it printed."""
     environment = {**os.environ, "KERAS_BACKEND": BACKEND, "PYTHONPATH": str(ROOT), **environment}

@@ -71,13 +71,19 @@ def _run_kernel(step: Step, args: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return outputs
 
 
+def _is_state(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, operation: Operation, use_kernel: bool, *inputs: Tensor) -> Any:
         step = Step(operation)
         y, *saved = _run_kernel(step, inputs) if use_kernel else step.portable(*inputs)
         context.operation, context.use_kernel = operation, use_kernel
-        context.save_for_backward(*saved, *inputs)
+        # Moving statistics may be assigned in place before the backward pass.
+        kept = [t.clone() if _is_state(t) else t for t in inputs]
+        context.save_for_backward(*saved, *kept)
         context.mark_non_differentiable(*saved)
         return y, *saved
 

@@ -25,6 +25,9 @@ Launcher = Callable[[Callable[[], None], int], None]
 """`launch(work, threads)` calls `work()` here and on up to `threads - 1` other threads."""
 
 ELEMENTS_PER_THREAD = 1 << 17  # Below this, waking a thread costs more than it saves.
+_CORES: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+_OPENMP_SETTING = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+_OPENMP_LIMIT = int(_OPENMP_SETTING) if _OPENMP_SETTING.isdigit() else _CORES
 MAX_STAGES = 8
 # The board has a row for each stage. A kernel may leave a note there for later stages.
 _CLAIMED, _DONE, _SEATED, NOTE = range(4)
@@ -68,8 +71,7 @@ class Team:
     """
 
     def __init__(self, elements: int, limit: int = 0, launch: Launcher = launch_on_helpers) -> None:
-        cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
-        self.size = max(1, min(cores, limit or cores, elements // ELEMENTS_PER_THREAD))
+        self.size = max(1, min(_CORES, limit or _OPENMP_LIMIT, elements // ELEMENTS_PER_THREAD))
         self._launch = launch
 
     def run(self, kernel: Callable[..., None], *args: Any) -> None:

@@ -17,7 +17,7 @@ class Rule(NamedTuple):
 
 
 def updated(xp: Any, rule: Rule, statistics: Tensor, *state: Tensor) -> list[Tensor]:
-    """The next `state`: the layer's non-trainable weights, in order. `xp` is NumPy or `keras.ops`."""
+    """The next `state`: the layer's non-trainable weights. `xp` is NumPy or `keras.ops`."""
     mean, variance = statistics[0] + statistics[1], statistics[2]
     # A mean that is not finite makes the variance NaN, and NaN fails the comparison.
     valid = xp.logical_and(statistics[3] > 0, variance >= 0)

@@ -88,6 +88,7 @@ def scale_shift(
     shift_first = arguments.flag("shift_first", shift_first)
     backend = backends.choose(arguments.implementation(implementation))
     x = tensors.as_tensor("x", x)
+    given = {"scale": scale, "shift": shift}
     scale, shift = (
         checked_operand("scale", scale, x.shape),
         checked_operand("shift", shift, x.shape),
@@ -97,7 +98,7 @@ def scale_shift(
     if tensors.is_symbolic(x, scale, shift):
         options = {"shift_first": shift_first, "implementation": implementation}
         return tensors.symbolic_call(
-            "scale_shift", [(x.shape, dtype)], x=x, scale=scale, shift=shift, **options
+            "scale_shift", [(x.shape, dtype)], x=x, **given, **options
         )
     x = tensors.cast(x, dtype)
     scale, shift = (

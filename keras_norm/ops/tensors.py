@@ -87,15 +87,21 @@ class Call(keras.Operation):
             "outputs": self.outputs,
         }
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Call":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
 
 def symbolic_call(function: str, outputs: list[tuple[Any, str]], **arguments: Any) -> Any:
     """Record a call whose results have the shapes and dtypes of `outputs`."""
     tensors, options = {}, {}
     for name, value in arguments.items():
+        value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, keras.Variable):
             raise ValueError(
                 f"Argument `{name}` is a variable, which a functional model would neither train "
-                f"nor save. Call `{function}` inside the layer that owns it. Received: {name}={value}"
+                f"nor save. Call `{function}` inside the layer that owns it. "
+                f"Received: {name}={value}"
             )
         if is_symbolic(value):
             tensors[name] = value

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+
+from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift, ops
+from tests.backends.cases import DIRECTION, DY, X, each_case
+from tests.support import BACKEND, array, assert_close
+
+pytestmark = pytest.mark.backends("torch")
+if BACKEND == "torch":
+    import torch
+
+    def leaf(values):
+        return torch.tensor(values, requires_grad=True)
+
+
+@each_case
+def test_second_order(case):
+    x = leaf(X)
+    loss = (torch.tensor(DY) * case.function(x) ** 2).sum() / 2
+    (first,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert_close(torch.autograd.grad(first, x, torch.tensor(DIRECTION))[0], case.curvature())
+
+
+def test_an_operand_computed_from_the_input_counts_once():
+    x = leaf(X)
+    y = ops.scale_shift(x, x[0, 0], 1.0)
+    plain, kept = (
+        torch.autograd.grad(y.sum(), x, retain_graph=True, create_graph=c)[0] for c in (False, True)
+    )
+    assert_close(kept, array(plain))
+
+
+@each_case
+def test_forward_mode(case):
+    x, direction = leaf(X), torch.tensor(DIRECTION)
+    assert_close(torch.func.jvp(case.function, (x,), (direction,))[1], case.tangent())
+    with torch.autograd.forward_ad.dual_level():
+        y = case.function(torch.autograd.forward_ad.make_dual(x, direction))
+        assert_close(torch.autograd.forward_ad.unpack_dual(y).tangent, case.tangent())
+
+
+@each_case
+def test_vmap_and_batched_gradients(case):
+    pair, x = torch.tensor(np.stack([DY, DIRECTION])), leaf(X)
+    per_input = torch.func.vmap(torch.func.grad(lambda x: (case.function(x) * pair[0]).sum()))(pair)
+    assert_close(per_input, [case.gradient(DY, v) for v in (DY, DIRECTION)])
+    (per_output,) = torch.autograd.grad(case.function(x), x, pair, is_grads_batched=True)
+    assert_close(per_output, [case.gradient(v, X) for v in (DY, DIRECTION)])
+
+
+@each_case
+def test_tensors_that_are_not_contiguous(case):
+    x = leaf(np.ascontiguousarray(X.T))
+    y = case.function(x.permute(2, 1, 0))
+    y.backward(torch.tensor(DY[:1]).expand(X.shape))
+    assert_close(y, case.value(X))
+    assert_close(x.grad.permute(2, 1, 0), case.gradient(np.broadcast_to(DY[:1], X.shape), X))
+
+
+def test_layers_compile_as_one_graph():
+    results = []
+    for wrap in (lambda f: f, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager")):
+        norm = MovingStatsNormalization(renorm=True, virtual_batch_size=3, activation="relu")
+        layers = norm, CrossMapNormalization(), ScaleShift(1, shift=0.0)
+        for layer in layers:
+            layer.build(X.shape)
+        x, mask = leaf(X), torch.tensor(DY[..., 0] > -1)
+        y = wrap(lambda x, f=layers, m=mask: f[2](f[1](f[0](x, training=True, mask=m))))(x)
+        y.backward(torch.tensor(DY))
+        results.append([array(t) for t in (y, x.grad, norm.gamma.value.grad, *norm.weights)])
+    for eager, compiled in zip(*results, strict=True):
+        assert_close(compiled, eager)
+
+
+@pytest.mark.parametrize("rows", [2, 8])
+def test_an_update_does_not_disturb_a_pending_backward_pass(rows):
+    layer, x = MovingStatsNormalization(), leaf(X[:rows])
+    y = layer(x)
+    layer(x * 3 + 1, training=True)
+    y.sum().backward()
+    assert_close(x.grad, np.full(x.shape, 1.001**-0.5))
+
+
+@pytest.mark.parametrize("rows", [2, 8])
+@pytest.mark.parametrize(
+    "layer", [lambda: MovingStatsNormalization(activation="relu"), CrossMapNormalization]
+)
+def test_backward_keeps_the_input_and_nothing_else_of_full_size(layer, rows):
+    x, saved = leaf(X[:rows]), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        layer()(x, training=True)
+    assert [t.data_ptr() for t in saved if t.numel() > 4 * X.shape[-1]] == [x.data_ptr()]
+
+
+def test_reentrant_checkpoint_updates_once():
+    layer = MovingStatsNormalization()
+    checkpoint = torch.utils.checkpoint.checkpoint
+    checkpoint(lambda x: layer(x, training=True), leaf(X), use_reentrant=True).sum().backward()
+    assert array(layer.update_count) == 1

@@ -1,0 +1,102 @@
+"""The kernels on plain arrays, over shapes that reach every kind of tile."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from keras_norm.kernels import batch_norm, cross_map
+from keras_norm.kernels.team import Team
+from tests import reference
+from tests.support import assert_close, normal
+
+pytestmark = pytest.mark.backends("numpy")
+
+lengths = st.sampled_from([1, 2, 3, 7, 16, 17, 33, 64, 130, 1100, 5000])
+shapes = st.lists(lengths, min_size=1, max_size=5).filter(lambda s: np.prod(s, dtype=float) < 3e5)
+
+
+def team_of(size):
+    team = Team(0)
+    team.size = size
+    return team
+
+
+def guarded(shape, dtype="float32"):
+    """An output of NaNs, and a check that nothing was written around it."""
+    memory = np.full(np.prod(shape, dtype=int) + 64, np.nan, dtype)
+    return memory[32:-32].reshape(shape), lambda: np.isnan(np.r_[memory[:32], memory[-32:]]).all()
+
+
+@settings(max_examples=200)
+@given(shapes, st.sets(st.integers(0, 4)), st.booleans(), st.integers(1, 5))
+def test_batch_norm(shape, axes, masked, threads):
+    rng = np.random.default_rng(0)
+    reduced = tuple(sorted(axis for axis in axes if axis < len(shape)))
+    kept = tuple(n for axis, n in enumerate(shape) if axis not in reduced)
+    x, dy, gamma, beta = normal(rng, shape, shape, kept, kept)
+    mask = rng.random([n if rng.random() < 0.6 else 1 for n in shape]) < 0.8 if masked else None
+    (y, y_intact), (dx, dx_intact) = guarded(shape), guarded(shape)
+    statistics, dgamma, dbeta = (np.empty(s, "float32") for s in ((4, *kept), kept, kept))
+    team, options = team_of(threads), {"reduced": reduced, "epsilon": 0.1, "relu": False}
+
+    batch_norm.batch_norm(team, (y, statistics), x, gamma, beta, mask, **options)
+    batch_norm.batch_norm_gradients(
+        team, (dx, dgamma, dbeta), dy, statistics, x, gamma, beta, mask, **options
+    )
+
+    truth = x, gamma, beta, reduced
+    assert y_intact()
+    assert dx_intact()
+    assert_close(y, reference.batch_norm(*truth, epsilon=0.1, mask=mask))
+    expected = reference.batch_norm_gradients(dy, *truth, epsilon=0.1, mask=mask)
+    for actual, wanted in zip((dx, dgamma, dbeta), expected, strict=True):
+        # With one value to a feature, the true gradients are all zero.
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=2e-5 * max(np.abs(wanted).max(), 1))
+
+
+@settings(max_examples=120)
+@given(
+    shapes,
+    st.integers(0, 4),
+    st.tuples(st.integers(0, 9), st.integers(0, 9)),
+    st.sampled_from([0.75, 0.5, 1, 0.3, 2.5, -0.5, 0]),
+    st.integers(1, 5),
+)
+@example([2, 33, 1100], 1, (2, 2), 0.75, 3)
+def test_cross_map_norm(shape, axis, window, beta, threads):
+    x, dy = normal(np.random.default_rng(0), shape, shape)
+    rule = {"window": window, "alpha": 0.7, "beta": beta, "k": 0.5, "axes": (axis % len(shape),)}
+    (y, y_intact), (dx, dx_intact) = guarded(shape), guarded(shape)
+
+    cross_map.cross_map_norm(team_of(threads), [y], x, **rule)
+    cross_map.cross_map_norm_gradients(team_of(threads), [dx], dy, x, **rule)
+
+    assert y_intact()
+    assert dx_intact()
+    assert_close(y, reference.cross_map_norm(x, **rule))
+    assert_close(dx, reference.cross_map_norm_gradient(dy, x, **rule))
+
+
+@pytest.mark.parametrize("beta", [0.1, 0.6, 1.7, -0.4])
+def test_any_power_is_accurate_over_the_whole_range(beta):
+    x = np.geomspace(1e-8, 1e8, 10001, dtype="float32")[:, None]
+    y, rule = (
+        np.empty_like(x),
+        {"window": (0, 0), "alpha": 1, "beta": beta, "k": 1e-12, "axes": (1,)},
+    )
+    cross_map.cross_map_norm(Team(0), [y], x, **rule)
+    np.testing.assert_allclose(y, reference.cross_map_norm(x, **rule), rtol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_float_is_read_and_rounded_as_numpy_does(dtype):
+    x = np.arange(2**16, dtype="uint16").view(dtype)
+    y = np.empty_like(x)
+    batch_norm.scale_shift(
+        Team(0), [y], x, np.array(1.25, "f"), np.array(0, "f"), shift_first=False
+    )
+    with np.errstate(all="ignore"):
+        expected = (x.astype("float32") * np.float32(1.25)).astype(dtype)
+        np.testing.assert_array_equal(y.astype("float32"), expected.astype("float32"))

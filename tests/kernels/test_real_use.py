@@ -1,0 +1,120 @@
+"""The kernels among threads, forks, thread settings and awkward installations."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+
+from keras_norm import CrossMapNormalization, MovingStatsNormalization, ops
+from tests import reference
+from tests.support import ROOT, array, assert_close, normal, run_python
+
+SHAPE = (8, 1200, 32)
+PREAMBLE = """
+import sys
+import numpy as np
+{}
+import keras, keras_norm
+from tests import reference
+from tests.support import assert_close
+x = np.random.default_rng(0).standard_normal((8, 1200, 32), "float32")
+def check():
+    assert_close(keras_norm.ops.cross_map_norm(x, alpha=1), reference.cross_map_norm(x, (2, 2), 1, 0.75, 1, [2]))
+"""
+
+
+def test_predict_and_train_from_several_threads(rng, kernel_calls):
+    model = keras.Sequential(
+        [keras.Input(SHAPE[1:]), MovingStatsNormalization(), CrossMapNormalization()]
+    )
+    inputs = [normal(rng, SHAPE) + i for i in range(4)]
+
+    def work(x):
+        return model.predict_on_batch(x), array(ops.batch_norm(x))
+
+    expected = [work(x) for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(work, inputs * 6))
+    for actual, wanted in zip(results, expected * 6, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+    assert len(kernel_calls) >= 2 * 28
+
+
+def test_numpy_arrays_that_are_not_contiguous(rng):
+    x = normal(rng, (64, 2400, 4)).T[:, ::-2]
+    assert_close(
+        ops.batch_norm(np.array(x, order="K")),
+        reference.batch_norm(x, np.ones(64), np.zeros(64), (0, 1)),
+    )
+
+
+@pytest.mark.backends("torch")
+def test_forked_workers_after_the_parent_used_its_threads():
+    program = """
+import multiprocessing, torch
+check()
+class Data(torch.utils.data.Dataset):
+    __len__ = lambda self: 4
+    __getitem__ = lambda self, i: check() or i
+print(sum(torch.utils.data.DataLoader(Data(), num_workers=2, multiprocessing_context="fork")))
+child = multiprocessing.get_context("fork").Process(target=check)
+child.start()
+child.join(60)
+print(child.exitcode)
+"""
+    assert run_python("-c", PREAMBLE.format("") + program).split() == ["tensor([6])", "0"]
+
+
+@pytest.mark.backends("torch")
+def test_pytorchs_thread_setting_is_followed_and_left_alone(rng, monkeypatch):
+    import torch
+
+    from keras_norm.kernels.team import Team
+
+    sizes, run, before = [], Team.run, torch.get_num_threads()
+    monkeypatch.setattr(
+        Team, "run", lambda team, *args: sizes.append(team.size) or run(team, *args)
+    )
+    torch.set_num_threads(1)
+    try:
+        ops.batch_norm(normal(rng, SHAPE))
+        assert (sizes, torch.get_num_threads()) == ([1], 1)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.backends("numpy")
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [({"NUMBA_NUM_THREADS": "7"}, 7), ({"NUMBA_NUM_THREADS": "7", "OMP_NUM_THREADS": "3,1"}, 3)],
+)
+def test_thread_settings_in_the_environment(environment, expected, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    program = (
+        "from keras_norm.kernels.team import Team; print(Team(10**9).size, Team(10**9, 2).size)"
+    )
+    assert run_python("-c", program, **environment).split() == [str(expected), "2"]
+
+
+@pytest.mark.backends("jax")
+def test_without_numba():
+    program = PREAMBLE.format("sys.modules['numba'] = None") + "check(); print('right')"
+    assert "right" in run_python("-c", program)
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.parametrize("writable_home", [True, False])
+def test_a_read_only_installation(tmp_path, writable_home):
+    shutil.copytree(
+        ROOT / "keras_norm", tmp_path / "keras_norm", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    # Permissions do not stop root, but a file in the place of the folder does.
+    (tmp_path / "keras_norm/kernels/__pycache__").touch()
+    cache = tmp_path / "cache" if writable_home else os.devnull
+    program = PREAMBLE.format("") + "check(); print(keras_norm.__file__)"
+    printed = run_python("-c", program, cwd=tmp_path, XDG_CACHE_HOME=str(cache), NUMBA_CACHE_DIR="")
+    assert str(tmp_path) in printed
+    assert bool(list(tmp_path.rglob("*.nbc"))) == writable_home
