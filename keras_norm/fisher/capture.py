@@ -1,0 +1,178 @@
+"""Runs a model with a zero probe for each example added to each scale and shift weight.
+
+The gradient of the summed loss by a probe's row is that example's gradient by the weight. All calls
+of a layer share its probes, so their contributions add up.
+"""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import keras
+from keras import ops
+
+from keras_norm import axes
+from keras_norm.fisher.sites import weights_of
+from keras_norm.interception import intercept
+from keras_norm.layers import MovingStatsNormalization, ScaleShift
+from keras_norm.maths import Tensor, dtype_of, working_dtype
+from keras_norm.maths.batch_norm import normalize
+from keras_norm.ops import scale_shift, tensors
+
+Probes = dict[str, Tensor]
+
+
+def zero_probes(layer: keras.Layer, examples: Any) -> Probes:
+    dtype = working_dtype(layer.compute_dtype)
+    return {name: ops.zeros((examples, *v.shape), dtype) for name, v in weights_of(layer).items()}
+
+
+def _refuse_training(culprit: str) -> NoReturn:
+    raise ValueError(
+        f"Fisher blocks need a model that treats each example alone and alike, but {culprit} in "
+        "inference mode. Build the model without `training=True` in its calls, and without "
+        "stateful or always-random layers."
+    )
+
+
+def _probed(layer: keras.Layer, probes: Probes, name: str, axis: Any, x: Tensor) -> Tensor:
+    """Each example's own copy of a weight that varies along `axis`, aligned with `x`."""
+    varying, probe = axes.resolve("axis", axis, x.shape), probes[name]
+    leading, examples = axes.static_shape(x.shape)[0], axes.static_shape(probe.shape)[0]
+    if 0 in varying or (leading != examples and None not in (leading, examples)):
+        raise ValueError(
+            f"Layer '{layer.name}' must have the examples along axis 0 of its input, and weights "
+            "that do not vary along it. Leave it out with `layers`. Received: input shape "
+            f"{axes.static_shape(x.shape)}, weights along axes {varying}, {examples} examples"
+        )
+    weight = tensors.cast(tensors.as_tensor(name, weights_of(layer)[name]), dtype_of(probe))
+    sizes = dict(zip(varying, weight.shape, strict=True))
+    return ops.reshape(probe + weight, [-1, *(sizes.get(a, 1) for a in range(1, len(x.shape)))])
+
+
+def _scale_shift(
+    layer: ScaleShift, probes: Probes, inputs: Tensor, scale: Any = None, shift: Any = None
+) -> Tensor:
+    scale, shift = layer._operand("scale", scale, inputs), layer._operand("shift", shift, inputs)
+    if "gamma" in probes:
+        scale = _probed(layer, probes, "gamma", layer.axis, inputs)
+    if "beta" in probes:
+        shift = _probed(layer, probes, "beta", layer.shift_axis, inputs)
+    x = layer._floating(inputs)
+    y = scale_shift(x, scale, shift, shift_first=layer.shift_first, implementation="portable")
+    return tensors.cast(y, layer.compute_dtype)
+
+
+def _moving_stats(
+    layer: MovingStatsNormalization,
+    probes: Probes,
+    inputs: Tensor,
+    training: bool | None = None,
+    mask: Tensor = None,
+) -> Tensor:
+    if training and layer.trainable and not layer.freeze_statistics:
+        _refuse_training(f"layer '{layer.name}' uses the batch's statistics")
+    x, reduced = layer._floating(inputs), tuple(layer._reduction_axes)
+    kept = axes.complement(reduced, len(x.shape))
+    gamma, beta = (
+        _probed(layer, probes, name, kept, x) if name in probes else absent
+        for name, absent in (("gamma", 1), ("beta", 0))
+    )
+    shape = axes.broadcast_shape(kept, x.shape)
+    moving = (
+        ops.reshape(layer._read(v), shape) for v in (layer.moving_mean, layer.moving_variance)
+    )
+    operands = (*moving, gamma, beta, *tensors.aligned_mask(mask, x, reduced))
+    y = normalize(x, *operands, reduced=(), epsilon=layer.epsilon, relu=False)
+    return layer.activation(tensors.cast(y, layer.compute_dtype))
+
+
+def _stock(
+    layer: keras.Layer, probes: Probes, scope: keras.StatelessScope, call: Callable[[], Tensor]
+) -> Tensor:
+    """Keras normalizes, with gamma 1 and beta 0, and the probed weights follow."""
+    with contextlib.ExitStack() as stack:
+        for name, variable in weights_of(layer).items():
+            stack.callback(scope.add_update, (variable, scope.get_current_value(variable)))
+            variable.assign(ops.full(variable.shape, int(name == "gamma"), variable.dtype))
+        x = call()
+    axis = layer.axis
+    if isinstance(layer, keras.layers.RMSNormalization) and keras.backend.backend() != "torch":
+        axis = range(-len(layer.scale.shape), 0)  # There Keras scales the last axes regardless.
+    weights = {name: _probed(layer, probes, name, axis, x) for name in probes}
+    return scale_shift(x, weights.get("gamma"), weights.get("beta"), implementation="portable")
+
+
+@contextlib.contextmanager
+def replaced(layer: keras.Layer, name: str, value: Any) -> Iterator[None]:
+    """An attribute swapped through `__dict__`, so that no framework tracks it."""
+    attributes = vars(layer)
+    with contextlib.ExitStack() as stack:
+        if name in attributes:
+            stack.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            stack.callback(attributes.pop, name)
+        attributes[name] = value
+        yield
+
+
+def _without_remat(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function
+
+
+def _dropout_call(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """On PyTorch dropout changes no variable, so nothing else would notice that it is on."""
+    if kwargs.get("training") and layer.rate > 0:
+        _refuse_training(f"layer '{layer.name}' drops values")
+    return call(*args, **kwargs)
+
+
+def _check_recorded(layer: keras.Layer) -> None:
+    """`tf.recompute_grad` would give the probes zero gradients. Only its frame gives it away."""
+    if keras.backend.backend() == "tensorflow" and any(
+        frame.f_code.co_qualname.startswith("recompute_grad.")
+        for frame, _ in traceback.walk_stack(None)
+    ):
+        raise ValueError(
+            f"Layer '{layer.name}' runs inside `keras.remat`, where TensorFlow hides gradients. "
+            "Use `keras.RematScope` instead, or leave the layer out with `layers`."
+        )
+
+
+@contextlib.contextmanager
+def probing(
+    everything: Sequence[keras.Layer],
+    layers: Sequence[keras.Layer],
+    state: Sequence[tuple[keras.Variable, Tensor]],
+) -> Iterator[list[Probes]]:
+    """A context for both passes, in which variables have the values of `state`.
+
+    It yields a list for the caller to fill with the probes of `layers`. `everything` is the model
+    and all that it holds.
+    """
+    places = {id(layer): place for place, layer in enumerate(layers)}
+    probes: list[Probes] = []
+    scope = keras.StatelessScope(state)
+
+    def probed_call(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+        _check_recorded(layer)
+        own = probes[places[id(layer)]]
+        if isinstance(layer, ScaleShift):
+            return _scale_shift(layer, own, *args, **kwargs)
+        if isinstance(layer, MovingStatsNormalization):
+            return _moving_stats(layer, own, *args, **kwargs)
+        return _stock(layer, own, scope, functools.partial(call, *args, **kwargs))
+
+    before = [scope.get_current_value(variable) for variable, _ in state]
+    dropouts = [layer for layer in everything if isinstance(layer, keras.layers.Dropout)]
+    with contextlib.ExitStack() as stack:
+        for context in (scope, intercept(layers, probed_call), intercept(dropouts, _dropout_call)):
+            stack.enter_context(context)
+        for layer in everything:
+            stack.enter_context(replaced(layer, "rematerialized_call", _without_remat))
+        yield probes
+    for (variable, _), value in zip(state, before, strict=True):
+        if scope.get_current_value(variable) is not value:
+            _refuse_training(f"it changes '{variable.path}'")
