@@ -93,6 +93,12 @@ def _length(dataset: Any) -> float | None:
     return None
 
 
+def verbosity(verbose: Any) -> int:
+    if verbose not in ("auto", 0, 1, 2):
+        raise arguments.invalid("verbose", verbose, "'auto', 0, 1 or 2")
+    return 1 if verbose == "auto" else int(verbose)
+
+
 class Batches:
     """Checked data. Each iteration is one pass that yields `(x, y, sample_weight)`.
 
@@ -115,9 +121,7 @@ class Batches:
             "batch_size", 32 if batch_size is None else batch_size
         )
         self.steps = None if steps is None else arguments.positive_integer("steps", steps)
-        if verbose not in ("auto", 0, 1, 2):
-            raise arguments.invalid("verbose", verbose, "'auto', 0, 1 or 2")
-        self.verbose = 1 if verbose == "auto" else int(verbose)
+        self.verbose = verbosity(verbose)
         self._arrays, self._dataset = None, None
         given = {name: x, "y": y, "sample_weight": sample_weight}
         if _is_array(x) or tree.is_nested(x):
@@ -135,7 +139,11 @@ class Batches:
             raise self._empty()
         if length == math.inf and steps is None:
             raise arguments.invalid("steps", steps, f"a number of batches, as `{name}` never ends")
-        self._length = None if length is None else int(min(length, self.steps or math.inf))
+        self.length = None if length is None else int(min(length, self.steps or math.inf))
+
+    @property
+    def holds_arrays(self) -> bool:
+        return self._dataset is None
 
     @property
     def repeatable(self) -> bool:
@@ -167,7 +175,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         dataset = self._dataset if isinstance(self._dataset, keras.utils.PyDataset) else None
-        progress = keras.utils.Progbar(self._length or self.steps, verbose=self.verbose)
+        progress = keras.utils.Progbar(self.length or self.steps, verbose=self.verbose)
         done = 0
         if dataset is not None:
             dataset.on_epoch_begin()

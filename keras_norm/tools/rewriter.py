@@ -1,0 +1,172 @@
+"""Builds a copy of a model in which chosen calls go to other layers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+from keras import tree
+
+from keras_norm.tools import copying, modes, survey
+from keras_norm.tools.graph import Call, Graph, obstacle
+
+
+class Replacement(NamedTuple):
+    """Built layers that run in place of a call, in order. With none, its input passes through."""
+
+    layers: Sequence[keras.Layer] = ()
+    keeps_arguments: bool = True
+
+
+class Rewriter:
+    """Set `plan[call]` for some of `calls`, then `build`. The original is never changed.
+
+    Attributes:
+        calls: Those of the model and of the graphs nested in it.
+        calls_of: The same, for each operation.
+        hidden: The layers inside a layer or model without a graph, and why they are out of reach.
+        in_training: The layers that get `training=True` even during `predict`.
+    """
+
+    def __init__(self, model: keras.Model, tool: str) -> None:
+        survey.check_model(model)
+        if problem := obstacle(model):
+            raise ValueError(
+                f"`{tool}` cannot rewrite the model '{model.name}': {problem}. Pass a Functional "
+                "or Sequential model: a part of this one, or its layers called on a `keras.Input`."
+            )
+        self.model, self.tool = model, tool
+        self.paths = survey.layer_paths(model)
+        self.plan: dict[Call, Replacement] = {}
+        self.calls: list[Call] = []
+        self.calls_of: dict[keras.Operation, list[Call]] = defaultdict(list)
+        self.hidden: dict[keras.Layer, str] = {}
+        self._graphs: dict[keras.Model, Graph] = {}
+        self._twins: dict[keras.Operation, keras.Operation] = {}
+        self._unfilled: list[keras.Layer] = []
+        self._read(model)
+        self._check_ties()
+        pinned = any(call.kwargs.get("training") for call in self.calls)
+        self.in_training: set[keras.Layer] = set()
+        if pinned or modes.sensitive(self.hidden):
+            self.in_training = self._trace(model)
+
+    def _read(self, model: keras.Model) -> None:
+        self._graphs[model] = Graph(model)
+        for call in self._graphs[model].calls:
+            layer = call.operation
+            self.calls.append(call)
+            self.calls_of[layer].append(call)
+            if not isinstance(layer, keras.Layer) or layer in self._graphs:
+                continue
+            if problem := obstacle(layer):
+                note = f"it is inside '{self.paths[layer]}', and {problem}"
+                self.hidden |= dict.fromkeys(list(survey.layer_paths(layer))[1:], note)
+            else:
+                self._read(layer)
+
+    def _check_ties(self) -> None:
+        """Layers are copied one by one, which would part the weights that two of them hold."""
+        layers = [o for o in self.calls_of if isinstance(o, keras.Layer) and o not in self._graphs]
+        holders = Counter(id(weight) for layer in layers for weight in layer.weights)
+        tied = [self.paths[o] for o in layers if any(holders[id(w)] > 1 for w in o.weights)]
+        if tied:
+            raise ValueError(
+                f"`{self.tool}` cannot copy the layers {tied}, which hold the same weights. Share "
+                "weights by calling one layer several times in the graph."
+            )
+
+    def _trace(self, model: keras.Model) -> set[keras.Layer]:
+        return modes.in_training(model, self._graphs[self.model].function.input)
+
+    def steers_later_calls(self, call: Call) -> bool:
+        """Whether removing the call's `training` argument could change what `predict` does."""
+        if not (self.in_training and "training" in call.arguments):
+            return False
+        later = [other.operation for other in self.calls[self.calls.index(call) + 1 :]]
+        layers = [layer for layer in later if isinstance(layer, keras.Layer)]
+        return any(modes.sensitive(survey.layer_paths(layer)) for layer in layers)
+
+    def build(self) -> keras.Model:
+        model = self._twin(self.model)
+        for layer in self._unfilled:
+            copying.fill(layer, self._twins[layer])
+        if self.in_training:
+            self._check_modes(model)
+        return model
+
+    def _check_modes(self, model: keras.Model) -> None:
+        """Removing a call can change the order of parallel branches, and so who is in training."""
+        paths = survey.layer_paths(model)
+        before = {self.paths[layer] for layer in self.in_training}
+        changed = before ^ {paths[layer] for layer in self._trace(model)}
+        changed &= {paths[layer] for layer in modes.sensitive(paths)}
+        if changed:
+            raise ValueError(
+                f"`{self.tool}` would change whether {sorted(changed)} get the `training=True` "
+                "that another call is given. Give them a `training` argument of their own."
+            )
+
+    def _twin(self, operation: keras.Operation) -> Any:
+        if operation not in self._twins:
+            if operation in self._graphs:
+                twin = self._model(self._graphs[operation])
+            elif getattr(operation, "variables", None):
+                twin = copying.from_config(operation)
+                self._unfilled.append(operation)
+            else:
+                twin = copying.without_weights(operation)
+            self._twins[operation] = twin
+        return self._twins[operation]
+
+    def _replacement(self, call: Call) -> Replacement:
+        return self.plan[call] if call in self.plan else Replacement([self._twin(call.operation)])
+
+    def _model(self, graph: Graph) -> keras.Model:
+        old = graph.model
+        inputs = {}
+        for tensor in graph.function.inputs:
+            layer = tensor._keras_history.operation
+            inputs[id(tensor)] = keras.layers.InputLayer.from_config(layer.get_config()).output
+        # A subclass that only adds methods keeps them.
+        keeps_class = survey.user_classes(old) and not survey.overrides(old, "__init__")
+        if isinstance(old, keras.Sequential):
+            layers = [layer for call in graph.calls for layer in self._replacement(call).layers]
+            cls = type(old) if keeps_class else keras.Sequential
+            model = cls([*inputs.values(), *layers], name=old.name)
+        else:
+            cls = type(old) if keeps_class else keras.Model
+            model = cls(*self._replay(graph, inputs), name=old.name)
+        model._trainable = old.trainable  # The property would overwrite every layer's flag.
+        model._dtype_policy = old.dtype_policy
+        model.activity_regularizer = old.activity_regularizer
+        return model
+
+    def _replay(self, graph: Graph, tensors: dict[int, Any]) -> tuple[Any, Any]:
+        """The new inputs and outputs. `tensors` maps the old tensors to the new."""
+
+        def translate(nest: Any) -> Any:
+            return tree.map_structure(
+                lambda v: tensors[id(v)] if isinstance(v, keras.KerasTensor) else v, nest
+            )
+
+        for call in graph.calls:
+            layers, keeps_arguments = self._replacement(call)
+            if layers and keeps_arguments:
+                first, *layers = layers
+                result = first(*translate(call.args), **translate(call.kwargs))
+            else:
+                result = translate(call.input)
+            for layer in layers:
+                result = layer(result)
+            if call in self.plan and call.is_output:
+                result = self._named(call, result)
+            tensors.update(zip(map(id, call.outputs), tree.flatten(result), strict=True))
+        return translate(graph.function.input), translate(graph.function.output)
+
+    def _named(self, call: Call, result: keras.KerasTensor) -> keras.KerasTensor:
+        """Losses and metrics find an output by its layer's name, so that name must survive."""
+        old = call.operation
+        if result._keras_history.operation.name == old.name or len(self.calls_of[old]) > 1:
+            return result
+        return keras.layers.Identity(name=old.name, dtype=result.dtype)(result)

@@ -1,0 +1,91 @@
+import keras
+import numpy as np
+import pytest
+from keras.callbacks import SwapEMAWeights
+
+from keras_norm.callbacks import Recalibrate
+from tests.support import array, assert_close
+from tests.tools.models import Doubling, Ours, assert_holds, chain, sorted_classes
+
+X = sorted_classes()
+Y = X[:, :2] ** 2
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """One model for all, because compiling its steps is most of the cost."""
+    model = chain((3,), keras.layers.Dense(2), Ours())
+    model.compile(keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.8), "mse")
+    model.optimizer.build(model.trainable_variables)
+    return model, [(v, array(v)) for v in (*model.variables, *model.optimizer.variables)]
+
+
+@pytest.fixture
+def model(compiled):
+    for variable, value in compiled[1]:
+        variable.assign(value)
+    return compiled[0]
+
+
+def fit(model, callbacks, validate=True):
+    data = (X, Y) if validate else None
+    return model.fit(X, Y, 10, epochs=2, validation_data=data, callbacks=callbacks, verbose=0)
+
+
+def assert_calibrated(model):
+    _, dense, norm = model.layers
+    assert_holds(norm, X @ array(dense.kernel) + array(dense.bias))
+
+
+class Watch(keras.callbacks.Callback):
+    """Keeps the weights that validation used, and those that a checkpoint would save."""
+
+    def __init__(self):
+        super().__init__()
+        self.validated, self.saved = [], []
+
+    def on_test_batch_end(self, batch, logs=None):
+        if batch == 0:
+            self.validated.append(self.model.get_weights())
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.saved.append(self.model.get_weights())
+
+
+@pytest.mark.parametrize("swap", ["none", "before", "after", "on epoch before", "on epoch after"])
+def test_validation_and_the_final_model_are_calibrated(model, swap):
+    callbacks = [Recalibrate(X), watch := Watch()]
+    if swap != "none":
+        callbacks.insert("after" in swap, SwapEMAWeights(swap_on_epoch="epoch" in swap))
+    fit(model, callbacks)
+    assert_calibrated(model)
+    assert len(watch.validated) == 2
+    for weights in watch.validated + (watch.saved if swap not in ("before", "after") else []):
+        model.set_weights(weights)
+        assert_calibrated(model)
+
+
+def test_a_checkpoint_of_unaveraged_weights_keeps_their_own_statistics(model, compiled):
+    fit(model, [SwapEMAWeights(), Recalibrate(X), watch := Watch()])
+    kernel, bias, _, _, mean, *_ = watch.saved[0]
+    assert np.abs(kernel - watch.validated[0][0]).max() > 1e-3
+    assert np.abs(mean - watch.validated[0][4]).max() > 1e-3
+    # Five updates at momentum 0.99 leave most of the first value.
+    first = compiled[1][4][1]
+    assert_close(mean, first, 0.05 * np.abs(X @ kernel + bias).max() / np.abs(first).max())
+
+
+def test_without_validation_and_with_a_generator_used_twice(model):
+    callback = Recalibrate(X[i : i + 25] for i in (0, 25))
+    for _ in range(2):
+        fit(model, [callback], validate=False)
+        assert_calibrated(model)
+
+
+def test_mistakes_show_before_training():
+    with pytest.raises(ValueError, match="batch_size=0"):
+        Recalibrate(X, batch_size=0)
+    callback = Recalibrate(X)
+    callback.set_model(chain((3,), Doubling()))
+    with pytest.raises(ValueError, match="Doubling"):
+        callback.on_train_begin()

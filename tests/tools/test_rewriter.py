@@ -1,0 +1,260 @@
+"""What `convert` and `fold` both promise."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from keras import layers, ops
+
+from keras_norm import ScaleShift
+from keras_norm.tools import convert, fold
+from tests.support import array, assert_close
+from tests.tools.models import (
+    Ours,
+    Stock,
+    Subclassed,
+    assert_same_outputs,
+    assert_unchanged,
+    chain,
+    kinds,
+    padded_tokens,
+    randomize,
+    sample,
+    snapshot,
+)
+
+both_tools = pytest.mark.parametrize("tool", [convert, fold])
+
+
+def tangled(across_models):
+    """Nested, shared, with dict inputs, several outputs and bare operations."""
+    inner = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(4, name="d"), Stock(name="n"), layers.ReLU()], name="inner"
+    )
+    middle = chain((4,), inner, layers.Dense(4), Stock(), lambda t: ops.tanh(t) * 2)
+    shared = Stock(name="shared")
+    a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b")
+    y = inner(shared(b)) if across_models else shared(b)
+    x = layers.Add()([middle(shared(a)), middle(y, training=False)])
+    head = layers.ReLU(name="out")(Stock(name="last")(layers.Dense(2, name="head")(x)))
+    side = Stock(name="side")(layers.Dense(2)(x))
+    return randomize(keras.Model({"a": a, "b": b}, {"y": head, "z": [x, side]}, name="tangled"))
+
+
+@both_tools
+def test_nested_and_shared_models_are_rewritten(tool):
+    model = tangled(across_models=True)
+    new = tool(model)
+    assert_same_outputs(new, model)
+    assert (new.name, new.output_names) == (model.name, model.output_names)
+    assert not any(type(layer) is Stock for layer in new._flatten_layers())
+    inner = new.get_layer("inner")
+    assert type(inner) is keras.Sequential
+    assert sum(inner in getattr(layer, "layers", ()) for layer in new.layers) == 1
+
+
+@both_tools
+def test_the_result_saves_and_loads(tool, tmp_path):
+    model = tangled(across_models=False)  # Keras cannot load the other, rewritten or not.
+    tool(model).save(tmp_path / "new.keras")
+    assert_same_outputs(keras.saving.load_model(tmp_path / "new.keras"), model)
+
+
+@both_tools
+def test_training_the_copy_leaves_the_original_alone(tool):
+    model = chain((3,), layers.Dense(4), Stock(), layers.Dropout(0.1), layers.Dense(1))
+    before, config, x = snapshot(model), model.get_config(), sample(model)
+    new = tool(model)
+    new.compile("sgd", "mse")
+    new.train_on_batch(x, x[:, :1])
+    assert np.abs(array(new(x)) - array(model(x))).max() > 1e-3
+    assert_unchanged(model, before)
+    assert model.get_config() == config
+
+
+@both_tools
+def test_flags_policies_and_layer_outputs_carry_over(tool):
+    model = chain(
+        (3,),
+        layers.Dense(4, name="frozen"),
+        Stock(name="norm"),
+        layers.Activation("tanh", name="tanh"),
+        layers.Dense(4, name="half", dtype="mixed_float16"),
+    )
+    model.trainable = False
+    model.get_layer("half").trainable = True
+    model.get_layer("half").bias.trainable = False
+    new = tool(model)
+    assert not new.trainable and not new.get_layer("frozen").trainable
+    assert [w.path for w in new.weights if w.trainable] == ["half/kernel"]
+    assert new.get_layer("half").dtype_policy.name == "mixed_float16"
+    features = [keras.Model(m.input, m.get_layer("tanh").output) for m in (new, model)]
+    assert_same_outputs(*features)
+
+
+class Forgetful(layers.Layer):
+    """Unregistered, and its configuration leaves out `factor`."""
+
+    def __init__(self, factor=1.0, **kwargs):
+        super().__init__(**kwargs)
+        self.factor, self.dense = factor, layers.Dense(3, activation=cube)
+
+    def call(self, x):
+        return self.dense(x) * self.factor
+
+    def get_config(self):
+        return {"name": self.name}
+
+
+def cube(x):
+    return x * x * x
+
+
+@both_tools
+def test_layers_that_do_not_survive_saving_are_still_copied_faithfully(tool):
+    adapted = layers.Normalization()
+    adapted.build((None, 3))
+    adapted.set_weights([np.full(3, 2.0), np.full(3, 9.0), np.array(0)])
+    adapted.finalize_state()
+    model = chain(
+        (3,),
+        adapted,
+        layers.Lambda(lambda t: ops.sin(t) + 1),
+        layers.Dense(3, activation=lambda t: t / 2),
+        Forgetful(factor=3.0),
+        layers.Activation(functools.partial(ops.clip, x_min=-1, x_max=9)),
+        Stock(),
+    )
+    assert_same_outputs(tool(model), model)
+
+
+@pytest.mark.backends("tensorflow")
+def test_an_adapted_vocabulary_carries_over():
+    lookup, words = layers.StringLookup(), ops.convert_to_tensor([["a"], ["b"], ["c"]], "string")
+    lookup.adapt(words)
+    model = chain((1,), lookup, layers.Embedding(4, 3), Stock(), dtype="string")
+    assert_same_outputs(convert(model), model, words)
+
+
+class Holder(layers.Layer):
+    def __init__(self, inner):
+        super().__init__(name="holder")
+        self.inner = inner
+
+    def call(self, x):
+        return self.inner(x)
+
+
+@both_tools
+def test_what_cannot_be_copied_is_named(tool):
+    model = chain((3,), Stock(), Holder(layers.Dense(3)))
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=r"(?s)'holder'.*cannot be copied.*get_config"):
+        tool(model)
+    assert_unchanged(model, before)
+    dense = layers.Dense(3, name="tied")
+    with pytest.raises(ValueError, match=r"'tied', 'holder'.*same weights"):
+        tool(chain((3,), dense, Stock(), Holder(dense)))
+
+
+class OwnStep(keras.Model):
+    def train_step(self, *args):
+        raise NotImplementedError
+
+
+class OwnCall(keras.Sequential):
+    def call(self, inputs, training=None, mask=None):
+        return -super().call(inputs)
+
+
+@both_tools
+def test_subclassed_models(tool):
+    model = Subclassed(name="mine")
+    with pytest.raises(ValueError, match="must be built"):
+        tool(model)
+    model(np.ones((2, 3)))
+    with pytest.raises(ValueError, match=r"'mine'.*Subclassed.*keras.Input"):
+        tool(model)
+    with pytest.raises(ValueError, match="OwnCall, has its own `call`"):
+        tool(OwnCall([keras.Input((3,)), Stock()]))
+    with pytest.raises(ValueError, match="`model` must be a Keras model"):
+        tool("model.keras")
+    plain = chain((3,), Stock())
+    assert type(tool(OwnStep(plain.input, plain.output))) is OwnStep
+
+
+@both_tools
+@pytest.mark.parametrize("relu", [layers.ReLU, lambda: ops.relu], ids=["layer", "operation"])
+def test_a_mask_goes_exactly_as_far_as_before(tool, relu):
+    steps = layers.Embedding(5, 3, mask_zero=True), layers.Dense(3), Stock(), relu(), Stock()
+    model = chain((4,), *steps, layers.GlobalAveragePooling1D(), dtype="int32")
+    new = tool(model)
+    assert Stock not in kinds(new)
+    assert_same_outputs(new, model, padded_tokens())
+
+
+@both_tools
+def test_an_explicit_mask_still_reaches_later_layers(tool):
+    x, mask = keras.Input((4, 3)), keras.Input((4,), dtype="bool")
+    y = layers.ReLU()(Stock()(layers.Dense(3)(x), mask=mask))
+    model = randomize(keras.Model([x, mask], layers.GlobalAveragePooling1D()(y)))
+    assert_same_outputs(tool(model), model, [sample(model, 3)[0], padded_tokens() > 0])
+
+
+@both_tools
+def test_a_pinned_training_argument_keeps_its_reach(tool):
+    pin = functools.partial
+    model = chain(
+        (3,),
+        *(layers.Dense(3), Stock()),
+        *(layers.Dense(3), pin(Stock(), training=True)),
+        *(layers.Dense(3), Stock()),
+        *(layers.Dense(3), pin(Stock(), training=False)),
+        *(layers.Dense(3), Stock()),
+    )
+    new = tool(model)
+    assert_same_outputs(new, model, tolerance=1e-4)
+    assert kinds(new).count(Stock) == (3 if tool is fold else 0)
+
+
+STEPS = {
+    "dense": lambda x, _: layers.Dense(3)(x),
+    "stock": lambda x, _: Stock()(x),
+    "ours": lambda x, _: Ours(activation="relu", center=False)(x),
+    "other axes": lambda x, _: Ours(axis=(1, 2))(x),
+    "scale": lambda x, _: ScaleShift(shift_first=True)(x),
+    "relu": lambda x, _: layers.ReLU()(x),
+    "skip": lambda x, earlier: x + earlier,
+}
+
+
+@given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 3)), min_size=3, max_size=8))
+def test_random_graphs_compute_the_same(steps):
+    values = [keras.Input((2, 3))]
+    values.append(layers.Dense(3)(values[0]))
+    for step, back in steps:
+        values.append(STEPS[step](values[-1], values[max(len(values) - 1 - back, 0)]))
+    model = randomize(keras.Model(values[0], values[-1]))
+    converted = convert(model)
+    folded = fold(converted, verbose=False)
+    assert Stock not in kinds(converted) and not {Stock, Ours} & set(kinds(folded))
+    assert_same_outputs(converted, model)
+    assert_same_outputs(folded, model)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121"])
+def test_applications(name):
+    options = {"input_shape": (32, 32, 3), "classes": 10, "classifier_activation": None}
+    model = randomize(getattr(keras.applications, name)(weights=None, **options))
+    converted, folded = convert(model), fold(model, verbose=False)
+    assert kinds(converted).count(Ours) == kinds(model).count(Stock)
+    assert Stock not in kinds(folded)
+    assert kinds(folded).count(ScaleShift) == (62 if name == "DenseNet121" else 0)
+    x = sample(model, 2)
+    expected = array(model(x))
+    assert_close(converted(x), expected, 1e-5)
+    assert_close(folded(x), expected, 1e-5)
