@@ -57,6 +57,13 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def frozen_weights(value: Any) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str) else value
+    if not isinstance(names, (list, tuple, set)) or any(n not in ("gamma", "beta") for n in names):
+        raise invalid("frozen_weights", value, "a sequence of 'gamma', 'beta' or both")
+    return tuple(names)
+
+
 def implementation(value: Any) -> str:
     if value not in IMPLEMENTATIONS:
         raise invalid("implementation", value, f"one of {IMPLEMENTATIONS}")

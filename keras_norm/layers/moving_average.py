@@ -14,6 +14,7 @@ class Rule(NamedTuple):
     renorm_momentum: float | None
     epsilon: float
     warmup: bool
+    averaging: bool = False
 
 
 def updated(xp: Any, rule: Rule, statistics: Tensor, *state: Tensor) -> list[Tensor]:
@@ -27,11 +28,15 @@ def updated(xp: Any, rule: Rule, statistics: Tensor, *state: Tensor) -> list[Ten
         warming = xp.logical_or(step > 0, xp.logical_and(step == 0, fresh))
         least_weight = xp.where(warming, WARMUP_STEPS / (step + WARMUP_STEPS), 0)
         counter = [xp.where(xp.any(valid), xp.where(warming, step + 1, WARMUP_OFF), step)]
+    elif rule.averaging:
+        total = rule.momentum * state[-1] + 1
+        counter = [xp.where(xp.any(valid), total, state[-1])]
     else:
         counter = []
 
     def follow(old: Tensor, new: Tensor, momentum: float) -> Tensor:
         weight = xp.maximum(least_weight, 1 - momentum) if rule.warmup else 1 - momentum
+        weight = 1 / total if rule.averaging else weight
         return xp.where(valid, old * (1 - weight) + new * weight, old)
 
     moving_mean = follow(state[0], mean, rule.momentum)

@@ -52,6 +52,9 @@ class MovingStatsNormalization(NormalizationLayer):
         virtual_batch_size: Normalize contiguous groups of this many examples separately. A
             remainder joins the last group.
         freeze_statistics: Always use the moving values, while `gamma` and `beta` train.
+        averaged_batches: Follow the exact weighted mean of all batches, the initial values being
+            worth this many. Momentum 1 gives the cumulative average. It needs `warmup=False`.
+        frozen_weights: Those of `"gamma"` and `"beta"` that do not train, while the statistics do.
         implementation: `"auto"` for the fastest path, or `"portable"` for `keras.ops` alone.
 
     Call arguments:
@@ -72,6 +75,7 @@ class MovingStatsNormalization(NormalizationLayer):
         *("axis", "momentum", "epsilon", "center", "scale", "synchronized"),
         *("renorm", "renorm_clipping", "renorm_momentum", "reduce_axes", "warmup"),
         *("unbiased_moving_variance", "virtual_batch_size", "freeze_statistics"),
+        *("averaged_batches", "frozen_weights"),
     )
     _object_config = (
         *weight_objects("gamma", "beta"),
@@ -104,6 +108,8 @@ class MovingStatsNormalization(NormalizationLayer):
         unbiased_moving_variance: bool = False,
         virtual_batch_size: int | None = None,
         freeze_statistics: bool = False,
+        averaged_batches: float | None = None,
+        frozen_weights: Sequence[str] = (),
         implementation: str = "auto",
         **kwargs: Any,
     ) -> None:
@@ -128,6 +134,13 @@ class MovingStatsNormalization(NormalizationLayer):
         )
         self.virtual_batch_size = check_virtual_batch_size(virtual_batch_size)
         self.freeze_statistics = arguments.flag("freeze_statistics", freeze_statistics)
+        if averaged_batches is not None:
+            if self.warmup or self.renorm:
+                requirement = "None unless `warmup` and `renorm` are False"
+                raise arguments.invalid("averaged_batches", averaged_batches, requirement)
+            averaged_batches = arguments.non_negative("averaged_batches", averaged_batches)
+        self.averaged_batches = averaged_batches
+        self.frozen_weights = arguments.frozen_weights(frozen_weights)
         self._set_objects(
             gamma_initializer=gamma_initializer,
             gamma_regularizer=gamma_regularizer,
@@ -161,6 +174,9 @@ class MovingStatsNormalization(NormalizationLayer):
             self.gamma = self._add_trainable("gamma", shape)
         if self.center:
             self.beta = self._add_trainable("beta", shape)
+        for variable in self.weights:
+            if variable.name in self.frozen_weights:
+                variable.trainable = False
         self.moving_mean = self._add_state("moving_mean", shape, self.moving_mean_initializer)
         self.moving_variance = self._add_state(
             "moving_variance", shape, self.moving_variance_initializer
@@ -171,6 +187,9 @@ class MovingStatsNormalization(NormalizationLayer):
             self.renorm_stddev = self._add_state("renorm_stddev", shape, deviation_initializer)
         if self.warmup:
             self.update_count = self._add_state("update_count", (), "zeros")
+        elif self.averaged_batches is not None:
+            start = keras.initializers.Constant(self.averaged_batches)
+            self.update_count = self._add_state("update_count", (), start)
         if isinstance(self.activation, keras.Layer) and not self.activation.built:
             self.activation.build(input_shape)
 
@@ -189,7 +208,7 @@ class MovingStatsNormalization(NormalizationLayer):
         state = [self.moving_mean, self.moving_variance]
         if self.renorm:
             state += [self.moving_stddev, self.renorm_mean, self.renorm_stddev]
-        return [*state, self.update_count] if self.warmup else state
+        return state if self.update_count is None else [*state, self.update_count]
 
     def _read(self, variable: keras.Variable) -> Tensor:
         return tensors.cast(
@@ -244,7 +263,10 @@ class MovingStatsNormalization(NormalizationLayer):
         if others is not None:
             measured = statistics.average(replicas.gather(others, measured, 1))
         renorm_momentum = self.renorm_momentum if self.renorm else None
-        rule = moving_average.Rule(self.momentum, renorm_momentum, self.epsilon, self.warmup)
+        averaging = self.averaged_batches is not None
+        rule = moving_average.Rule(
+            self.momentum, renorm_momentum, self.epsilon, self.warmup, averaging
+        )
         state = self._state()
         values = backends.choose(self.implementation).run_small(
             moving_average.updated, rule, measured, *map(self._read, state)
@@ -257,7 +279,7 @@ class MovingStatsNormalization(NormalizationLayer):
     ) -> list[Any]:
         """A stock layer's `values` with a fresh counter in its place among `variables`."""
         values = list(values)
-        if self.update_count is not None and len(values) == len(variables) - 1:
+        if self.warmup and self.update_count is not None and len(values) == len(variables) - 1:
             values.insert([v is self.update_count for v in variables].index(True), np.zeros(()))
         return values
 
