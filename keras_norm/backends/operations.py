@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from keras import ops
 
 from keras_norm.axes import Axes, Shape
 from keras_norm.maths import Tensor, batch_norm, cross_map, scale_shift, statistics
@@ -40,19 +39,15 @@ class Operation:
     differentiable: ClassVar[int]
     saved: ClassVar[int] = 0
     definition: ClassVar[Callable[..., Any]]
-    closed_form: ClassVar[Callable[..., Any] | None] = None
+    closed_form: ClassVar[Callable[..., Any]]
     kernel_module: ClassVar[str] = "batch_norm"
-    elementwise: ClassVar[bool] = False  # One pass, if a compiler is there to fuse it.
+    elementwise: ClassVar[bool] = False  # Then, short of a kernel, plain autodiff is as good.
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return _as_tuple(type(self).definition(*inputs, **self.__dict__))
 
     def backward(self, dy: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        closed_form = type(self).closed_form
-        if closed_form is not None:
-            return _as_tuple(closed_form(dy, *others, **self.__dict__))
-        positions = tuple(range(self.differentiable))
-        return ops.grad(lambda *inputs: self.forward(*inputs)[0] * dy, positions)(*others)
+        return _as_tuple(type(self).closed_form(dy, *others, **self.__dict__))
 
     def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
         return [(x.shape, x.dtype)]
@@ -142,6 +137,7 @@ class Normalize(Operation):
 
     differentiable = 5
     definition = batch_norm.normalize
+    closed_form = batch_norm.normalize_gradients
     elementwise = True
 
 
@@ -151,6 +147,7 @@ class ScaleShift(Operation):
 
     differentiable = 3
     definition = scale_shift.scale_shift
+    closed_form = scale_shift.scale_shift_gradients
     elementwise = True
 
     def suits_kernel(self, shapes: Sequence[Shape]) -> bool:

@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from keras import ops
+from tensorflow.python.eager.forwardprop_util import pack_tangents
+from tensorflow.python.eager.record import stop_recording
 
 from keras_norm.backends.base import Backend, Replicas
 from keras_norm.backends.operations import KERNEL_THRESHOLD, Operation, Step
@@ -69,11 +71,17 @@ def _swappable(step: Step, specs: tuple[tf.TensorSpec, ...]) -> tuple[Any, Any]:
 
 
 @functools.cache
-def _traced(function: Callable[..., Any], *static: Hashable) -> Any:
+def _traced(function: Callable[..., Any], static: tuple[Hashable, ...], kinds: Any) -> Any:
+    specs = [tf.TensorSpec([None] * rank, dtype) for rank, dtype in kinds]
+    traced = tf.function(lambda *args: function(*static, *args), autograph=False)
+    return traced.get_concrete_function(*specs)
+
+
+def _as_graph(
+    function: Callable[..., Any], static: tuple[Hashable, ...], args: Sequence[Tensor]
+) -> Any:
     """Eagerly, one call of a graph costs less than its many small operations."""
-    return tf.function(
-        lambda *args: function(*static, *args), autograph=False, reduce_retracing=True
-    )
+    return _traced(function, static, tuple((t.ndim, t.dtype) for t in args))(*args)
 
 
 def _has_kernel(operation: Operation, inputs: Sequence[Tensor]) -> bool:
@@ -86,29 +94,38 @@ def _has_kernel(operation: Operation, inputs: Sequence[Tensor]) -> bool:
 
 
 def _execute(step: Step, use_kernel: bool, args: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    args = [tf.stop_gradient(arg) for arg in args]
-    if tf.executing_eagerly():
-        return _kernel(step, *args) if use_kernel else _traced(Step.portable, step)(*args)
-    if use_kernel:
-        return _swappable(step, tuple(tf.TensorSpec(t.shape, t.dtype) for t in args))[0](*args)
-    return step.portable(*args)
+    eager = tf.executing_eagerly()
+    with stop_recording():
+        if use_kernel and eager:
+            return _kernel(step, *args)
+        if use_kernel:
+            return _swappable(step, tuple(tf.TensorSpec(t.shape, t.dtype) for t in args))[0](*args)
+        if eager and args[0].shape.num_elements() < KERNEL_THRESHOLD:
+            return _as_graph(Step.portable, (step,), args)
+        return step.portable(*args)
 
 
-def _pull_back(function: Callable[..., Any], primals: Sequence[Tensor], cotangents: Any) -> Any:
+def _second_order(operation: Operation, *tensors: Tensor) -> list[Tensor]:
+    """The gradients of the backward step, from `(*cotangents, dy, *inputs)`.
+
+    Recomputed from the inputs, because saved statistics would make them silently wrong. Forward
+    mode over a traced function comes here too and stops all tapes, hence `tf.gradients`.
+    """
+    n = operation.differentiable
     # Copies, so that an input given twice or computed from another is not counted twice.
-    primals = [tf.identity(primal) for primal in primals]
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(primals)
-        outputs = function(*primals)
-    return tape.gradient(outputs, primals, cotangents, unconnected_gradients="zero")
+    dy, *inputs = map(tf.identity, tensors[n:])
+    first = tf.gradients(operation.forward(*inputs)[0], inputs[:n], dy)
+    return tf.gradients(first, [dy, *inputs[:n]], list(tensors[:n]), unconnected_gradients="zero")
 
 
 def _with_gradient(operation: Operation, use_kernel: bool, inputs: Sequence[Tensor]) -> Any:
     fixed = inputs[operation.differentiable :]
 
-    def differentiable_gradients(dy: Tensor, *primals: Tensor) -> Any:
-        """Recomputed from the inputs: saved statistics would make higher orders silently wrong."""
-        return _pull_back(lambda *p: operation.forward(*p, *fixed)[0], primals, dy)
+    def second_order(args: Sequence[Tensor], *cotangents: Tensor) -> Any:
+        tensors = list(map(tf.convert_to_tensor, (*cotangents, *args, *fixed)))
+        if tf.executing_eagerly():
+            return _as_graph(_second_order, (operation,), tensors)
+        return _second_order(operation, *tensors)
 
     @tf.custom_gradient
     def forward(*primals: Tensor) -> Any:
@@ -118,7 +135,7 @@ def _with_gradient(operation: Operation, use_kernel: bool, inputs: Sequence[Tens
         def backward(*args: Tensor) -> Any:
             step = Step(operation, is_backward=True)
             gradients = _execute(step, use_kernel, [args[0], *saved, *args[1:], *fixed])
-            return list(gradients), lambda *c: _pull_back(differentiable_gradients, args, list(c))
+            return list(gradients), lambda *cotangents: second_order(args, *cotangents)
 
         return (y, *saved), lambda dy, *_: backward(tf.convert_to_tensor(dy), *primals)
 
@@ -129,16 +146,18 @@ def _with_gradient(operation: Operation, use_kernel: bool, inputs: Sequence[Tens
 class Adapter(Backend):
     def run(self, operation: Operation, *inputs: Tensor) -> tuple[Tensor, ...]:
         inputs = tuple(map(tf.convert_to_tensor, inputs))
+        if pack_tangents(inputs).tangents:  # In a graph, forward mode ignores custom gradients.
+            return operation.forward(*inputs)
         use_kernel = _has_kernel(operation, inputs)
         if not operation.differentiable:
             return _execute(Step(operation), use_kernel, inputs)
-        if use_kernel or operation.closed_form is not None:
+        if use_kernel or not operation.elementwise:
             return _with_gradient(operation, use_kernel, inputs)
         return operation.forward(*inputs)
 
     def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
         if tf.executing_eagerly():
-            return _traced(function, ops, options)(*map(tf.convert_to_tensor, tensors))
+            return _as_graph(function, (ops, options), list(map(tf.convert_to_tensor, tensors)))
         return function(ops, options, *tensors)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:

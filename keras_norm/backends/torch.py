@@ -94,15 +94,8 @@ class _Function(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, None, *_differentiable_gradients(context.operation, inputs, dy)
         use_kernel = context.use_kernel and _in_host_memory([dy]) and not _is_transformed()
-        gradients = _run_kernel(step, args) if use_kernel else _portable_gradients(step, args)
+        gradients = _run_kernel(step, args) if use_kernel else step.portable(*args)
         return None, None, *gradients, *[None] * (len(inputs) - len(gradients))
-
-
-def _portable_gradients(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
-    if step.operation.closed_form is not None:
-        return step.portable(*args)
-    with torch.enable_grad():
-        return _differentiable_gradients(step.operation, step.inputs(args), args[0])
 
 
 def _differentiable_gradients(
@@ -143,7 +136,7 @@ class Adapter(Backend):
             return (
                 _run_kernel(Step(operation), inputs) if use_kernel else operation.forward(*inputs)
             )
-        if use_kernel or operation.closed_form is not None:
+        if use_kernel or not operation.elementwise:
             return _Function.apply(operation, use_kernel, *inputs)
         return operation.forward(*inputs)
 

@@ -17,3 +17,16 @@ def dtype_of(x: Tensor) -> str:
 def working_dtype(dtype: str) -> str:
     """The dtype of the arithmetic and the statistics for data of `dtype`."""
     return "float64" if dtype == "float64" else "float32"
+
+
+def pad(x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """`x` with zeros before and after it along `axis`."""
+    if keras.backend.backend() != "torch":
+        widths = [(before, after) if a == axis else (0, 0) for a in range(len(x.shape))]
+        return keras.ops.pad(x, widths)
+    # `ops.pad` takes a new name on each call, which makes `torch.compile` start over.
+    head, tail = (
+        keras.ops.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype)
+        for n in (before, after)
+    )
+    return keras.ops.concatenate([head, x, tail], axis)

@@ -76,6 +76,44 @@ def batch_norm(
     return y, statistics
 
 
+def _pull_back(
+    dy: Tensor,
+    x: Tensor,
+    vectors: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor,
+    reduced: Axes,
+    relu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Through `_transform`: the centred input, and the gradients of x, the scale and the shift."""
+    centre, scale, shift = (align(vector, reduced) for vector in vectors)
+    centred, usable = _centre(x, centre, mask)
+    dy = _zero_outside(usable, ops.cast(dy, scale.dtype))
+    if relu:
+        dy = ops.where(centred * scale + shift <= 0, 0, dy)
+    return centred, dy * scale, total(dy * centred, reduced), total(dy, reduced)
+
+
+def normalize_gradients(
+    dy: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor = None,
+    *,
+    reduced: Axes,
+    epsilon: float,
+    relu: bool,
+) -> tuple[Tensor, ...]:
+    inverse_deviation = ops.rsqrt(variance + epsilon)
+    scale = gamma * inverse_deviation
+    _, dx, dscale, dbeta = _pull_back(dy, x, (mean, scale, beta), mask, reduced, relu)
+    dgamma = dscale * inverse_deviation
+    dvariance = dgamma * scale * inverse_deviation * -0.5
+    return ops.cast(dx, x.dtype), -scale * dbeta, dvariance, dgamma, dbeta
+
+
 def batch_norm_gradients(
     dy: Tensor,
     statistics: Tensor,
@@ -91,19 +129,14 @@ def batch_norm_gradients(
     """The gradients of x, gamma and beta in closed form, for first-order use only."""
     pivot, offset, variance, count = rows(statistics)
     scale, shift = coefficients(statistics, gamma, beta, epsilon)
-    centred, usable = _centre(x, align(pivot, reduced), mask)
-    dy = _zero_outside(usable, ops.cast(dy, scale.dtype))
-    if relu:
-        dy = ops.where(centred * align(scale, reduced) + align(shift, reduced) <= 0, 0, dy)
+    centred, dx, dscale, dbeta = _pull_back(dy, x, (pivot, scale, shift), mask, reduced, relu)
     inverse_deviation = ops.rsqrt(variance + epsilon)
-    dbeta = total(dy, reduced)
-    dgamma = (total(dy * centred, reduced) - offset * dbeta) * inverse_deviation
+    dgamma = (dscale - offset * dbeta) * inverse_deviation
     share = -scale / ops.maximum(count, 1.0)
     slope = share * dgamma * inverse_deviation
     bias = share * dbeta - slope * offset
     through_statistics = centred * align(slope, reduced) + align(bias, reduced)
-    dx = dy * align(scale, reduced) + _zero_outside(mask, through_statistics)
-    return ops.cast(dx, x.dtype), dgamma, dbeta
+    return ops.cast(dx + _zero_outside(mask, through_statistics), x.dtype), dgamma, dbeta
 
 
 def renormalize(

@@ -3,7 +3,7 @@
 from keras import ops
 
 from keras_norm.axes import Axes
-from keras_norm.maths import Tensor, dtype_of, working_dtype
+from keras_norm.maths import Tensor, dtype_of, pad, working_dtype
 
 _LONGEST_DIRECT_SUM = 9
 
@@ -30,8 +30,7 @@ def _window_sum(x: Tensor, axes: Axes, window: tuple[int, int]) -> Tensor:
         before, after = window
         if isinstance(maps := x.shape[axis], int):
             before, after = min(before, max(maps - 1, 0)), min(after, max(maps - 1, 0))
-        padding = [(before, after) if a == axis else (0, 0) for a in range(len(x.shape))]
-        x = _sliding_sum(ops.pad(x, padding), axis, before + after + 1)
+        x = _sliding_sum(pad(x, axis, before, after), axis, before + after + 1)
     return x
 
 

@@ -3,6 +3,7 @@
 from keras import ops
 
 from keras_norm.maths import Tensor, dtype_of, working_dtype
+from keras_norm.maths.reduction import total
 
 
 def scale_shift(x: Tensor, scale: Tensor, shift: Tensor, *, shift_first: bool) -> Tensor:
@@ -16,3 +17,18 @@ def scale_shift(x: Tensor, scale: Tensor, shift: Tensor, *, shift_first: bool) -
     if shift is not None and not shift_first:
         y = y + shift
     return ops.cast(y, dtype)
+
+
+def _total_like(operand: Tensor, gradient: Tensor) -> Tensor:
+    padded = (1,) * (len(gradient.shape) - len(operand.shape)) + tuple(operand.shape)
+    shared = tuple(axis for axis, n in enumerate(padded) if n == 1)
+    return ops.reshape(total(gradient, shared), ops.shape(operand))
+
+
+def scale_shift_gradients(
+    dy: Tensor, x: Tensor, scale: Tensor, shift: Tensor, *, shift_first: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    dy, wide = ops.cast(dy, scale.dtype), ops.cast(x, scale.dtype)
+    dx = dy * scale
+    dscale = _total_like(scale, dy * (wide + shift if shift_first else wide))
+    return ops.cast(dx, x.dtype), dscale, _total_like(shift, dx if shift_first else dy)

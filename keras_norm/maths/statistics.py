@@ -21,11 +21,16 @@ def rows(statistics: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return statistics[0], statistics[1], statistics[2], statistics[3]
 
 
+def _rounded(value: Tensor) -> Tensor:
+    """`value`, hidden from compilers that would fuse its last product into only some of its uses."""
+    return ops.where(ops.abs(value) < math.inf, value, math.nan)
+
+
 def _pack(pivot: Tensor, offset: Tensor, squares: Tensor, count: Tensor, divisor: Tensor) -> Tensor:
     """From a rough pivot, the mean's offset from it, and the sum of squares around it."""
     variance = squares / divisor - offset * offset
     variance = ops.where(squares < math.inf, ops.where(variance < 0, 0, variance), math.nan)
-    nearest = ops.stop_gradient(pivot + offset)
+    nearest = pivot + _rounded(ops.stop_gradient(offset))
     rest = offset - (nearest - pivot)
     # What is left of a constant's offset is rounding noise, and its output should be exactly beta.
     noise = ops.abs(rest) <= ops.abs(offset) * (1e-6 if dtype_of(rest) == "float32" else 2e-15)
@@ -50,7 +55,7 @@ def measure(x: Tensor, mask: Tensor = None, *, reduced: Axes) -> Tensor:
         weights = ops.cast(mask, dtype) * ops.ones(along_reduced, dtype)
         count = ops.ones_like(sums) * total(weights, reduced)
     divisor = ops.maximum(count, 1.0)
-    pivot = sums / divisor
+    pivot = _rounded(sums / divisor)
     centred = x - align(pivot, reduced)
     if mask is not None:
         centred = ops.where(mask, centred, 0)
@@ -63,7 +68,7 @@ def pool(statistics: Tensor, axis: int) -> Tensor:
     pivots, offsets, variances, counts = rows(statistics)
     count = ops.sum(counts, axis)
     divisor = ops.maximum(count, 1.0)
-    pivot = ops.stop_gradient(ops.sum(counts * pivots, axis) / divisor)
+    pivot = _rounded(ops.stop_gradient(ops.sum(counts * pivots, axis) / divisor))
     distances = ops.where(counts > 0, (pivots - ops.expand_dims(pivot, axis)) + offsets, 0)
     offset = ops.sum(counts * distances, axis) / divisor
     squares = ops.sum(counts * (variances + distances * distances), axis)

@@ -55,4 +55,7 @@ def cross_map_norm(
         return tensors.symbolic_call(
             "cross_map_norm", outputs, x=x, size=window, axis=along, **options
         )
+    lengths = [axes.static_shape(x.shape)[a] for a in along]
+    farthest = max(MAX_UNCLIPPED_REACH if n is None else n for n in lengths)
+    window = min(window[0], farthest), min(window[1], farthest)
     return backend.run(CrossMapNorm(along, window, alpha, beta, k), tensors.cast(x, dtype))[0]

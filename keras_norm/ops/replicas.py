@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_norm import backends
 from keras_norm.backends.base import Replicas
-from keras_norm.maths import Tensor
+from keras_norm.maths import Tensor, pad
 
 
 class _Scope(threading.local):
@@ -50,7 +50,7 @@ def concatenate(replicas: Replicas, rows: Tensor) -> tuple[Tensor, Tensor]:
     counts = ops.cast(gather(replicas, ops.cast(count, "float32"), 0), "int32")
     start = ops.sum(ops.where(ops.arange(replicas.size) < replicas.rank, counts, 0))
     # A last row of zeros stands in for the rows of the others.
-    padded = ops.pad(rows, [(0, 1)] + [(0, 0)] * (len(rows.shape) - 1))
+    padded = pad(rows, 0, 0, 1)
     positions = ops.arange(ops.sum(counts)) - start
     own = ops.logical_and(positions >= 0, positions < count)
     return replicas.sum(ops.take(padded, ops.where(own, positions, count), axis=0)), start

@@ -97,9 +97,7 @@ def scale_shift(
     dtype = dtype_of(x) if exact else tensors.float_dtype("x", x)
     if tensors.is_symbolic(x, scale, shift):
         options = {"shift_first": shift_first, "implementation": implementation}
-        return tensors.symbolic_call(
-            "scale_shift", [(x.shape, dtype)], x=x, **given, **options
-        )
+        return tensors.symbolic_call("scale_shift", [(x.shape, dtype)], x=x, **given, **options)
     x = tensors.cast(x, dtype)
     scale, shift = (
         None

@@ -39,6 +39,11 @@ _CASES = {
         lambda x: reference.cross_map_norm(x, *RULE),
         lambda dy, x: reference.cross_map_norm_gradient(dy, x, *RULE),
     ),
+    "given statistics": Case(
+        lambda x: ops.batch_norm(x, GAMMA, BETA, mean=BETA, variance=GAMMA**2, mask=MASK),
+        lambda x: reference.batch_norm(x, GAMMA, BETA, REDUCED, statistics=(BETA, GAMMA**2)),
+        lambda dy, x: np.float64(dy) * GAMMA / np.sqrt(GAMMA**2 + 1e-3),
+    ),
     "scale and shift": Case(
         lambda x: ops.scale_shift(x, GAMMA, BETA),
         lambda x: np.float64(x) * GAMMA + BETA,

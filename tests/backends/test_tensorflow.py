@@ -48,11 +48,13 @@ def test_second_order(case, mode):
 
 
 @each_case
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_forward_mode(case, mode):
+@pytest.mark.parametrize(("mode", "traced"), [("eager", False), ("graph", False), ("eager", True)])
+def test_forward_mode(case, mode, traced):
+    function = tf.function(case.function, autograph=False) if traced else case.function
+
     def tangent(x, direction):
         with tf.autodiff.ForwardAccumulator(x, direction) as accumulator:
-            y = case.function(x)
+            y = function(x)
         return accumulator.jvp(y)
 
     assert_close(run(mode, tangent, X, DIRECTION), case.tangent())
@@ -107,3 +109,20 @@ def test_an_operand_of_unknown_size_cannot_enlarge_the_input():
     function = tf.function(ops.scale_shift, [tf.TensorSpec((None, 3))] * 2)
     with pytest.raises(tf.errors.InvalidArgumentError):
         function(tf.ones((1, 3)), tf.ones((2, 3)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a, b: ops.scale_shift(x, a, b[:, None][:1], shift_first=True),
+        lambda x, a, b: ops.scale_shift(x, a[0], b),
+        lambda x, a, b: ops.batch_norm(x, a, b, mean=a * b, variance=a * a + 1, activation="relu"),
+    ],
+)
+def test_weight_gradients_below_the_kernels_size_in_a_graph_that_has_one(rng, function):
+    *inputs, dy = map(tf.constant, normal(rng, (5, 4), 4, 4, (5, 4)))
+    specs = [tf.TensorSpec((None, 4)), tf.TensorSpec(4), tf.TensorSpec(4)]
+    traced = tf.function(lambda *v: gradient(lambda v: function(*v), v, dy), specs, autograph=False)
+    by_autodiff = gradient(lambda v: function(*v), inputs, dy)
+    for actual, expected in zip(traced(*inputs), by_autodiff, strict=True):
+        assert_close(actual, expected)

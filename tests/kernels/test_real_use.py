@@ -10,7 +10,7 @@ import pytest
 
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ops
 from tests import reference
-from tests.support import ROOT, array, assert_close, normal, run_python
+from tests.support import BACKEND, ROOT, array, assert_close, normal, run_python
 
 SHAPE = (8, 1200, 32)
 PREAMBLE = """
@@ -33,7 +33,10 @@ def test_predict_and_train_from_several_threads(rng, kernel_calls):
     inputs = [normal(rng, SHAPE) + i for i in range(4)]
 
     def work(x):
-        return model.predict_on_batch(x), array(ops.batch_norm(x))
+        # On JAX, Keras's `predict` donates the model's state, so no model can share it.
+        return array(model(x) if BACKEND == "jax" else model.predict_on_batch(x)), array(
+            ops.batch_norm(x)
+        )
 
     expected = [work(x) for x in inputs]
     with ThreadPoolExecutor(4) as pool:

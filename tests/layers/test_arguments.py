@@ -22,6 +22,8 @@ pytestmark = pytest.mark.backends("jax", "tensorflow", "torch", "numpy")
         (Norm, "virtual_batch_size", 0),
         (Norm, "renorm_momentum", 2),
         (Norm, "warmup", "no"),
+        (Norm, "averaged_batches", 3),
+        (Norm, "frozen_weights", ["moving_mean"]),
         (Norm, "implementation", "fast"),
         (CrossMap, "size", 0),
         (CrossMap, "size", 2.5),

@@ -219,6 +219,13 @@ def test_one_value_is_safe_for_the_unbiased_variance():
     assert_close(layer.moving_variance, [0.99, 0.99])
 
 
+def test_averaged_batches_weigh_every_batch_alike():
+    layer = MovingStatsNormalization(momentum=1, warmup=False, averaged_batches=1)
+    for value in (4, 6, 10):
+        layer(np.full((2, 1), value, "float32"), training=True)
+    assert_close(layer.moving_mean, [5])
+
+
 def test_regularizers_and_constraints_act_in_fit(rng):
     layer = MovingStatsNormalization(
         gamma_regularizer=keras.regularizers.L2(2), beta_constraint="non_neg"
