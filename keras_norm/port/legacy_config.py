@@ -1,0 +1,139 @@
+"""Rewrites the architecture in a tf.keras 2 file so that Keras 3 builds the same model."""
+
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import keras
+
+from keras_norm.layers import MovingStatsNormalization
+from keras_norm.port.layers import StridedGhostNormalization
+
+Entry = dict[str, Any]  # A layer or model: its "class_name", its "config", its place in a graph.
+_BATCH_NORMS = ("BatchNormalization", "BatchNormalizationV1", "SyncBatchNormalization")
+
+
+def parse(text: str | bytes) -> Entry:
+    def decode(value: dict[str, Any]) -> Any:
+        is_sequence = value.get("class_name") in ("__tuple__", "TensorShape")
+        return tuple(value["items"] or ()) if is_sequence else value
+
+    return json.loads(text, object_hook=decode)
+
+
+def _is_model(entry: Entry) -> bool:
+    return entry["class_name"] in ("Sequential", "Functional", "Model")
+
+
+def _walk(entry: Entry) -> Iterator[Entry]:
+    yield entry
+    if _is_model(entry):
+        for child in entry["config"]["layers"]:
+            yield from _walk(child)
+    elif entry["class_name"] == "TimeDistributed":
+        yield from _walk(entry["config"]["layer"])
+
+
+def modernize(root: Entry, custom: Collection[str], strided: bool) -> set[str]:
+    """Rewrite `root` in place. Returns the names of the layers taken out of a `TimeDistributed`."""
+    batch_norms, unwrapped = set(_BATCH_NORMS) - set(custom), set()
+    for entry in _walk(root):
+        name, config = entry["class_name"], entry["config"]
+        if _is_model(entry):
+            _modernize_model(entry)
+        elif name in batch_norms:
+            _replace_batch_norm(entry, strided)
+        elif name == "TimeDistributed" and config["layer"]["class_name"] in batch_norms:
+            _unwrap(entry, strided)
+            unwrapped.add(config["name"])
+        elif "axis" in config and not isinstance(config["axis"], int):
+            _keep_axes(entry)
+    return unwrapped
+
+
+def _modernize_model(entry: Entry) -> None:
+    if isinstance(entry["config"], list):  # A Sequential from before Keras 2.2.3.
+        entry["config"] = {"layers": entry["config"]}
+    config, layers = entry["config"], entry["config"]["layers"]
+    shapes = [layer["config"].get("batch_input_shape") for layer in layers]
+    for layer in layers:
+        if layer["class_name"] != "InputLayer":
+            layer["config"].pop("batch_input_shape", None)
+    if entry["class_name"] != "Sequential":
+        _renumber_calls(config)
+        for key in ("input_layers", "output_layers"):
+            if isinstance(config[key], list) and len(config[key]) == 1:
+                config[key] = config[key][0]
+        entry.update(module="keras", class_name="Model")
+        return
+    entry["module"] = "keras"
+    if layers and shapes[0] and layers[0]["class_name"] != "InputLayer":
+        first = {"batch_input_shape": shapes[0], "dtype": layers[0]["config"].get("dtype")}
+        layers.insert(0, {"class_name": "InputLayer", "config": first})
+
+
+def _references(value: Any) -> Iterator[list[Any]]:
+    """Each `[layer name, call number, output number, ...]` within `value`."""
+    if isinstance(value, list) and [type(item) for item in value[:3]] == [str, int, int]:
+        yield value
+    elif isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _references(item)
+
+
+def _renumber_calls(config: dict[str, Any]) -> None:
+    """tf.keras numbers most nested models' calls from 1.
+
+    Keras 3 counts from 0, except where a Functional model gives one of the outputs.
+    """
+    inner = list(_references([layer["inbound_nodes"] for layer in config["layers"]]))
+    outputs = list(_references(config["output_layers"]))
+    for model in filter(_is_model, config["layers"]):
+        own = [reference for reference in inner + outputs if reference[0] == model["name"]]
+        first = min((reference[1] for reference in own), default=0)
+        for reference in own:
+            reference[1] -= first
+        for reference in outputs:
+            reference[1] += reference[0] == model["name"] and model["class_name"] != "Sequential"
+
+
+def _keep_axes(entry: Entry) -> None:
+    """Keras 3's reader of old layers drops a list of axes unnoticed. Its current one does not."""
+    name = entry["class_name"]
+    entry["module"] = "keras.layers" if hasattr(keras.layers, name) else None
+    if isinstance(axis := entry["config"]["axis"], list) and len(axis) == 1:
+        entry["config"]["axis"] = axis[0]
+
+
+def _replace_batch_norm(entry: Entry, strided: bool) -> None:
+    config = entry["config"]
+    ghost = config.get("virtual_batch_size") is not None
+    if isinstance(config["axis"], (list, tuple)):
+        # With virtual batches, tf.keras saved the axes of an input that has one more.
+        kept = [axis - ghost for axis in config["axis"]]
+        config["axis"] = kept[0] if len(kept) == 1 else kept
+    config["warmup"] = False
+    if entry["class_name"] == "SyncBatchNormalization":
+        config["synchronized"] = True
+    ours = StridedGhostNormalization if ghost and strided else MovingStatsNormalization
+    entry.update(
+        module=ours.__module__,
+        class_name=ours.__name__,
+        registered_name=keras.saving.get_registered_name(ours),
+    )
+
+
+def _unwrap(entry: Entry, strided: bool) -> None:
+    """tf.keras pools the statistics of all time steps. Keras 3's wrapper would treat each alone."""
+    wrapper, inner = entry["config"], entry["config"]["layer"]
+    config = inner["config"]
+    if config.get("virtual_batch_size") is not None:
+        raise ValueError(
+            f"Layer '{wrapper['name']}' forms virtual batches from examples and time steps "
+            "together, which Keras 3 cannot. In tf.keras, replace it with a BatchNormalization "
+            "without the TimeDistributed, and save again."
+        )
+    kept = [axis + (axis >= 0) for axis in keras.tree.flatten(config["axis"])]
+    entry["class_name"] = inner["class_name"]
+    entry["config"] = {**config, "name": wrapper["name"], "axis": kept}
+    _replace_batch_norm(entry, strided)

@@ -1,0 +1,93 @@
+"""Writes `legacy/`: tf.keras 2 models, and what tf.keras computes with them.
+
+Run `python tests/port/make_legacy_files.py`, with `tf-keras` installed.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+FOLDER = Path(__file__).parent / "legacy"
+
+
+def models(keras):
+    layers = keras.layers
+
+    def norm(**options):
+        return layers.BatchNormalization(momentum=0.6, **options)
+
+    def chain(shape, *steps, name=None):
+        x = inputs = keras.Input(shape)
+        for step in steps:
+            x = step(x)
+        return keras.Model(inputs, x, name=name)
+
+    yield (
+        "axes",
+        keras.Sequential(
+            [
+                norm(axis=[1, 3], input_shape=(3, 1, 4)),
+                norm(axis=[2, 3], scale=False),
+                norm(axis=[3, 1], center=False),
+                layers.LayerNormalization(axis=[1, 3]),
+                layers.Softmax(axis=[1, 3]),
+            ]
+        ),
+    )
+    yield (
+        "fused",
+        chain(
+            (2, 2, 3),
+            norm(),
+            norm(renorm=True, renorm_clipping={"rmax": 1.5}),
+            norm(axis=2),
+            keras.layers.experimental.SyncBatchNormalization(momentum=0.6),
+            layers.Reshape((2, 1, 2, 3)),
+            norm(),
+            norm(axis=3),
+            layers.TimeDistributed(norm()),
+            layers.Reshape((2, 2, 3)),
+            layers.TimeDistributed(norm()),
+            layers.TimeDistributed(layers.Dense(3)),
+            layers.Reshape((4, 3)),
+            norm(axis=1),
+        ),
+    )
+    yield (
+        "ghost",
+        chain((2, 2, 3), norm(virtual_batch_size=2), norm(axis=[1, 3], virtual_batch_size=4)),
+    )
+
+    shared, frozen = norm(axis=[1, 2]), chain((2, 3), norm(), norm(axis=[1, 2]), name="frozen")
+    frozen.trainable = False
+    scaler = layers.Normalization()
+    scaler.adapt(np.arange(12.0).reshape(2, 2, 3))
+    stack = keras.Sequential([layers.Dense(3), norm(trainable=False), norm(axis=[1, 2])])
+    outer = chain((2, 3), scaler, norm(), frozen, stack, name="outer")
+    inputs = keras.Input((2, 3))
+    x = outer(shared(inputs))
+    yield "nested", keras.Model(inputs, [outer(layers.Add()([shared(x), inputs])), x])
+
+
+def main():
+    import tf_keras as keras
+
+    keras.utils.set_random_seed(0)
+    rng, results = np.random.default_rng(0), {}
+    FOLDER.mkdir(exist_ok=True)
+    for name, model in models(keras):
+        for weight in model.weights:
+            if weight.dtype.is_floating:
+                weight.assign(rng.uniform(0.5, 1.5, weight.shape))
+        for layer in model.submodules:
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()
+        model.save(FOLDER / f"{name}.h5")
+        x = results[f"{name}/x"] = rng.normal(1, 2, (8, *model.input_shape[1:])).astype("float32")
+        for stage, training in [("before", False), ("training", True), ("after", False)]:
+            results[f"{name}/{stage}"] = np.asarray(model(x, training=training))
+    np.savez_compressed(FOLDER / "results.npz", **results)
+
+
+if __name__ == "__main__":
+    main()
