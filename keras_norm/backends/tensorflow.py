@@ -118,26 +118,32 @@ def _second_order(operation: Operation, *tensors: Tensor) -> list[Tensor]:
     return tf.gradients(first, [dy, *inputs[:n]], list(tensors[:n]), unconnected_gradients="zero")
 
 
-def _with_gradient(operation: Operation, use_kernel: bool, inputs: Sequence[Tensor]) -> Any:
-    fixed = inputs[operation.differentiable :]
+def _backward(operation: Operation, use_kernel: bool, args: Sequence[Tensor]) -> Any:
+    step = Step(operation, is_backward=True)
+    if not tf.executing_eagerly():
+        # A gradient may use tensors of the graph that it differentiates, but of no graph before.
+        args = list(map(tf.identity, args))
+    inputs = step.inputs(args)
 
-    def second_order(args: Sequence[Tensor], *cotangents: Tensor) -> Any:
-        tensors = list(map(tf.convert_to_tensor, (*cotangents, *args, *fixed)))
+    def second_order(*cotangents: Tensor) -> Any:
+        tensors = list(map(tf.convert_to_tensor, (*cotangents, args[0], *inputs)))
         if tf.executing_eagerly():
             return _as_graph(_second_order, (operation,), tensors)
         return _second_order(operation, *tensors)
 
+    with_gradient = tf.custom_gradient(lambda *_: (_execute(step, use_kernel, args), second_order))
+    return with_gradient(args[0], *inputs[: operation.differentiable])
+
+
+def _with_gradient(operation: Operation, use_kernel: bool, inputs: Sequence[Tensor]) -> Any:
     @tf.custom_gradient
-    def forward(*primals: Tensor) -> Any:
-        y, *saved = _execute(Step(operation), use_kernel, [*primals, *fixed])
+    def forward(*_: Tensor) -> Any:
+        y, *saved = _execute(Step(operation), use_kernel, inputs)
 
-        @tf.custom_gradient
-        def backward(*args: Tensor) -> Any:
-            step = Step(operation, is_backward=True)
-            gradients = _execute(step, use_kernel, [args[0], *saved, *args[1:], *fixed])
-            return list(gradients), lambda *cotangents: second_order(args, *cotangents)
+        def backward(dy: Tensor, *_: Tensor) -> Any:
+            return _backward(operation, use_kernel, [tf.convert_to_tensor(dy), *saved, *inputs])
 
-        return (y, *saved), lambda dy, *_: backward(tf.convert_to_tensor(dy), *primals)
+        return (y, *saved), backward
 
     y, *saved = forward(*inputs[: operation.differentiable])
     return y, *map(tf.stop_gradient, saved)

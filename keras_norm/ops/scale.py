@@ -48,7 +48,7 @@ def _in_dtype(operand: Any, dtype: str) -> Tensor:
         operand = np.array(operand % 2**64, np.uint64).astype(dtype)  # Wraps, as the product will.
         return ops.convert_to_tensor(operand, dtype)
     if isinstance(operand, (int, float)):
-        return ops.convert_to_tensor(float(operand), dtype)
+        return ops.convert_to_tensor(float(operand) or 0, dtype)
     return tensors.cast(operand, dtype)
 
 

@@ -39,10 +39,14 @@ def test_first_order(case, mode, kernel_calls):
 
 
 @each_case
-@each_mode
-def test_second_order(case, mode):
+@pytest.mark.parametrize(
+    ("mode", "traced"), [("eager", False), ("eager", True), ("graph", False), ("xla", False)]
+)
+def test_second_order(case, mode, traced):
+    function = tf.function(case.function, autograph=False) if traced else case.function
+
     def first(x):
-        return gradient(lambda x: DY * case.function(x) ** 2 / 2, x)
+        return gradient(lambda x: DY * function(x) ** 2 / 2, x)
 
     assert_close(run(mode, lambda x, v: gradient(first, x, v), X, DIRECTION), case.curvature())
 
