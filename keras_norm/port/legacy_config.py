@@ -11,6 +11,16 @@ from keras_norm.port.layers import StridedGhostNormalization
 
 Entry = dict[str, Any]  # A layer or model: its "class_name", its "config", its place in a graph.
 _BATCH_NORMS = ("BatchNormalization", "BatchNormalizationV1", "SyncBatchNormalization")
+_KERNEL = ("kernel_initializer", "kernel_regularizer", "kernel_constraint")
+# Arguments that tf.keras saved but never used, and that Keras 3 refuses.
+_UNUSED = {
+    **{f"Conv{rank}DTranspose": ("groups",) for rank in (1, 2, 3)},
+    **{
+        f"{kind}Conv{rank}D": ("groups", *_KERNEL)
+        for kind in ("Depthwise", "Separable")
+        for rank in (1, 2)
+    },
+}
 
 
 def parse(text: str | bytes) -> Entry:
@@ -30,8 +40,11 @@ def _walk(entry: Entry) -> Iterator[Entry]:
     if _is_model(entry):
         for child in entry["config"]["layers"]:
             yield from _walk(child)
-    elif entry["class_name"] == "TimeDistributed":
-        yield from _walk(entry["config"]["layer"])
+    elif entry["class_name"] in ("TimeDistributed", "Bidirectional"):
+        for child in filter(None, map(entry["config"].get, ("layer", "backward_layer"))):
+            if hasattr(keras.layers, child["class_name"]):  # A wrapper uses the current reader.
+                child.setdefault("module", "keras.layers")
+            yield from _walk(child)
 
 
 def modernize(root: Entry, custom: Collection[str], strided: bool) -> set[str]:
@@ -48,7 +61,19 @@ def modernize(root: Entry, custom: Collection[str], strided: bool) -> set[str]:
             unwrapped.add(config["name"])
         elif "axis" in config and not isinstance(config["axis"], int):
             _keep_axes(entry)
+        _modernize_arguments(entry["class_name"], entry["config"], name in custom)
     return unwrapped
+
+
+def _modernize_arguments(name: str, config: dict[str, Any], is_custom: bool) -> None:
+    if isinstance(config.get("dtype"), dict):  # A mixed-precision policy.
+        config["dtype"] = config["dtype"]["config"]["name"]
+    if is_custom:
+        return
+    if config.get("time_major") is False:
+        del config["time_major"]
+    for argument in _UNUSED.get(name, ()):
+        config.pop(argument, None)
 
 
 def _modernize_model(entry: Entry) -> None:

@@ -58,6 +58,19 @@ def models(keras):
         chain((2, 2, 3), norm(virtual_batch_size=2), norm(axis=[1, 3], virtual_batch_size=4)),
     )
 
+    yield (
+        "others",
+        chain(
+            (2, 2, 3),
+            layers.DepthwiseConv2D(1),
+            layers.SeparableConv2D(2, 1),
+            layers.Conv2DTranspose(2, 1),
+            norm(axis=[1, 3]),
+            layers.Reshape((4, 2)),
+            layers.Bidirectional(layers.SimpleRNN(2, activation="linear")),
+        ),
+    )
+
     shared, frozen = norm(axis=[1, 2]), chain((2, 3), norm(), norm(axis=[1, 2]), name="frozen")
     frozen.trainable = False
     scaler = layers.Normalization()

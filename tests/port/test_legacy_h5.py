@@ -36,7 +36,8 @@ EAGER = pytest.mark.backends("tensorflow", "torch")  # JAX would compile each of
 
 
 @pytest.mark.parametrize(
-    "name", ["ghost", "nested", *(pytest.param(name, marks=EAGER) for name in ("axes", "fused"))]
+    "name",
+    ["ghost", "nested", *(pytest.param(name, marks=EAGER) for name in ("axes", "fused", "others"))],
 )
 def test_matches_tf_keras_before_during_and_after_a_training_call(name, tmp_path):
     model, x = port.load_legacy_h5(FOLDER / f"{name}.h5"), RESULTS[f"{name}/x"]
@@ -93,6 +94,14 @@ def test_a_custom_layer_keeps_its_axes(tmp_path):
 
     path = edited(tmp_path, "axes", lambda _, c: c["config"]["layers"][-1].update(class_name="Own"))
     assert_close(port.load_legacy_h5(path, {"Own": Own})(RESULTS["axes/x"]), RESULTS["axes/before"])
+
+
+def test_a_mixed_precision_policy_is_kept(tmp_path):
+    policy = {"class_name": "Policy", "config": {"name": "mixed_float16"}}
+    path = edited(
+        tmp_path, "ghost", lambda _, c: c["config"]["layers"][1]["config"].update(dtype=policy)
+    )
+    assert port.load_legacy_h5(path).layers[1].dtype_policy.name == "mixed_float16"
 
 
 def reorder(file, config):
