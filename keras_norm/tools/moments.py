@@ -19,7 +19,8 @@ def _measurer(reduced: Axes, rank: int) -> Any:  # TensorFlow must not generaliz
     def function(x: Tensor, *masks: Tensor) -> Tensor:
         x = ops.cast(x, working_dtype(dtype_of(x)))
         # Value by value, so that the result does not depend on how the data is batched.
-        usable, bad = ops.isfinite(x), ops.logical_not(ops.isfinite(x))
+        usable = ops.isfinite(x)
+        bad = ops.logical_not(usable)
         for mask in masks:
             usable, bad = ops.logical_and(usable, mask), ops.logical_and(bad, mask)
         skipped = total(ops.cast(bad, x.dtype), reduced)

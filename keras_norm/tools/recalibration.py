@@ -16,8 +16,8 @@ from keras_norm.tools.data import Inputs
 from keras_norm.tools.moments import Moments
 from keras_norm.tools.probe import Pass, Probe, Progress
 
-_MOST_ROUNDS = 100
-_SETTLED = 1e-5  # In standard deviations.
+_MOST_ROUNDS = 200
+_SETTLED = 1e-5
 _SETTLED_IN_16_BITS = 1e-2
 
 
@@ -57,13 +57,15 @@ class _Run:
         variables = norm.moving_mean, norm.moving_variance
         return [survey.wide(self.trial.get(id(v), v)) for v in variables]
 
-    def _adopt(self, measured: dict[keras.Layer, Moments], halfway: bool = False) -> None:
+    def _adopt(self, measured: dict[keras.Layer, Moments], step: float = 1) -> None:
         for norm, moments in measured.items():
             self.results[norm] = moments
-            (mean, variance), old = moments.for_layer(norm), self._current(norm)
-            if halfway:
-                product = (variance + norm.epsilon) * (old[1] + norm.epsilon)
-                mean, variance = (mean + old[0]) / 2, np.maximum(np.sqrt(product) - norm.epsilon, 0)
+            mean, variance = moments.for_layer(norm)
+            if step < 1:
+                old = self._current(norm)
+                mean = step * mean + (1 - step) * old[0]
+                blend = (variance + norm.epsilon) ** step * (old[1] + norm.epsilon) ** (1 - step)
+                variance = np.maximum(blend - norm.epsilon, 0)
             deviation = np.sqrt(variance + norm.epsilon)
             state = [(norm.moving_mean, mean), (norm.moving_variance, variance)]
             if norm.renorm:
@@ -75,31 +77,38 @@ class _Run:
                     raise _refuse(self.norms[norm], f"its statistics overflow {variable.dtype}")
                 self._set(variable, np.where(seen, value, survey.wide(variable)))
             if getattr(norm, "update_count", None) is not None and seen.any():
-                self._set(norm.update_count, np.array(WARMUP_OFF))
+                # Without a warm-up, the counter is how many batches the statistics are worth.
+                worth = np.maximum(survey.wide(norm.update_count), self.progress.batches)
+                self._set(norm.update_count, np.array(WARMUP_OFF if norm.warmup else worth))
 
     def _set(self, variable: keras.Variable, value: np.ndarray) -> None:
         self.trial[id(variable)] = ops.convert_to_tensor(value, variable.dtype)
 
-    def _is_settled(self, norm: keras.Layer, moments: Moments) -> bool:
+    def _error(self, norm: keras.Layer, moments: Moments) -> float:
+        """How far the trial statistics are from `moments`, relative to the values' size."""
         (mean, variance), old = moments.for_layer(norm), self._current(norm)
-        narrow = any("16" in other.compute_dtype for other in self.norms)
-        tolerance = _SETTLED_IN_16_BITS if narrow else _SETTLED
         deviation = np.sqrt(variance + norm.epsilon)
-        allowed = tolerance * (deviation + np.abs(mean))
         errors = np.abs(mean - old[0]), np.abs(deviation - np.sqrt(old[1] + norm.epsilon))
-        return not np.any(np.maximum(*errors) > allowed)
+        size = deviation + np.abs(mean)
+        return float(np.max(np.maximum(*errors) / (size + 1e-30), initial=0, where=size > 0))
 
     def _settle(self, order: Sequence[keras.Layer]) -> None:
         """A shared layer's statistics can change what it receives, so iterate to a fixed point."""
+        narrow = any("16" in norm.compute_dtype for norm in order)
+        tolerance = _SETTLED_IN_16_BITS if narrow else _SETTLED
+        # Whole steps oscillate: a variance that is too small makes the next one too large.
+        step, worst = 0.5, np.inf
         for _ in range(_MOST_ROUNDS):
             measured = self._measure(Pass(tuple(order)))
-            moving = [norm for norm in measured if not self._is_settled(norm, measured[norm])]
+            errors = {norm: self._error(norm, moments) for norm, moments in measured.items()}
+            moving = [norm for norm, error in errors.items() if error > tolerance]
             if not moving:
                 return
-            # Whole steps oscillate: a variance that is too small makes the next one too large.
-            self._adopt({moving[0]: measured[moving[0]]}, halfway=True)
+            step = max(step / 2, 0.05) if max(errors.values()) > worst else min(step * 1.1, 0.7)
+            worst = max(errors.values())
+            self._adopt({moving[0]: measured[moving[0]]}, step)
             for norm in moving[1:]:
-                self._adopt(self._measure(Pass((norm,))), halfway=True)
+                self._adopt(self._measure(Pass((norm,))), step)
         raise _refuse(self.norms[moving[0]], "it is shared, and its statistics do not settle")
 
     def find(self, exact: bool) -> None:

@@ -68,7 +68,7 @@ class Report:
     skipped: dict[str, str]
 
     def __repr__(self) -> str:
-        headings = ("layer", "features", "distance", "max |mean shift|", "std ratio", "dead")
+        headings = ("layer", "features", "distance", "max mean shift", "std ratio", "dead")
         rows = [
             (
                 path,

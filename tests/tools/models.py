@@ -17,11 +17,10 @@ def randomize(model, seed=0):
     """Give every weight a value that a missing term would show."""
     rng = np.random.default_rng(seed)
     for weight in model.weights:
+        blank = "kernel" in weight.name and not array(weight).any()
         if weight.name in ("gamma", "moving_variance", "moving_stddev", "renorm_stddev"):
             weight.assign(rng.uniform(0.5, 1.5, weight.shape))
-        elif weight.name in ("beta", "moving_mean", "bias", "renorm_mean", "alpha") or (
-            "kernel" in weight.name and not array(weight).any()
-        ):
+        elif blank or weight.name in ("beta", "moving_mean", "bias", "renorm_mean", "alpha"):
             weight.assign(rng.normal(0, 0.3, weight.shape))
     return model
 

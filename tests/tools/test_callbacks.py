@@ -8,7 +8,7 @@ from tests.support import array, assert_close
 from tests.tools.models import Doubling, Ours, assert_holds, chain, sorted_classes
 
 X = sorted_classes()
-Y = X[:, :2] ** 2
+Y = np.sin(X[:, :2]) + 2
 
 
 @pytest.fixture(scope="module")
@@ -20,16 +20,20 @@ def compiled():
     return model, [(v, array(v)) for v in (*model.variables, *model.optimizer.variables)]
 
 
+def reset(model, state):
+    for variable, value in state:
+        variable.assign(value)
+    return model
+
+
 @pytest.fixture
 def model(compiled):
-    for variable, value in compiled[1]:
-        variable.assign(value)
-    return compiled[0]
+    return reset(*compiled)
 
 
 def fit(model, callbacks, validate=True):
     data = (X, Y) if validate else None
-    return model.fit(X, Y, 10, epochs=2, validation_data=data, callbacks=callbacks, verbose=0)
+    return model.fit(X, Y, 10, 2, 0, callbacks, validation_data=data, shuffle=False)
 
 
 def assert_calibrated(model):
@@ -65,20 +69,18 @@ def test_validation_and_the_final_model_are_calibrated(model, swap):
         assert_calibrated(model)
 
 
-def test_a_checkpoint_of_unaveraged_weights_keeps_their_own_statistics(model, compiled):
-    fit(model, [SwapEMAWeights(), Recalibrate(X), watch := Watch()])
-    kernel, bias, _, _, mean, *_ = watch.saved[0]
-    assert np.abs(kernel - watch.validated[0][0]).max() > 1e-3
-    assert np.abs(mean - watch.validated[0][4]).max() > 1e-3
-    # Five updates at momentum 0.99 leave most of the first value.
-    first = compiled[1][4][1]
-    assert_close(mean, first, 0.05 * np.abs(X @ kernel + bias).max() / np.abs(first).max())
+def test_a_checkpoint_of_unaveraged_weights_keeps_their_own_statistics(compiled):
+    fit(reset(*compiled), [SwapEMAWeights(), plain := Watch()])
+    fit(reset(*compiled), [SwapEMAWeights(), Recalibrate(X), watch := Watch()])
+    for actual, expected in zip(watch.saved[0], plain.saved[0], strict=True):
+        assert_close(actual, expected)
+    assert np.abs(watch.validated[0][4] - plain.validated[0][4]).max() > 0.1
 
 
-def test_without_validation_and_with_a_generator_used_twice(model):
+def test_without_validation_and_with_a_generator_used_twice(compiled):
     callback = Recalibrate(X[i : i + 25] for i in (0, 25))
     for _ in range(2):
-        fit(model, [callback], validate=False)
+        fit(model := reset(*compiled), [callback], validate=False)
         assert_calibrated(model)
 
 

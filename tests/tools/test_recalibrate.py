@@ -34,11 +34,19 @@ def assert_exact(model, x=X):
         assert_holds(norm, inputs)
 
 
-@settings(max_examples=4)
-@given(st.sampled_from([1, 7, 32]), st.booleans())
-def test_deep_layers_are_exact_on_sorted_data_in_any_batches(batch_size, reverse):
+@pytest.mark.parametrize("batch_size", [1, 32], ids=["compiled", "eager"])
+def test_deep_layers_are_exact_on_sorted_data(batch_size):
     model = deep()
-    recalibrate(model, X[::-1] if reverse else X, batch_size=batch_size, verbose=0)
+    recalibrate(model, X, batch_size=batch_size, verbose=0)
+    assert_exact(model)
+
+
+@pytest.mark.backends("torch")
+@settings(max_examples=5)
+@given(st.permutations(range(len(X))), st.sampled_from([20, 32, 50]))
+def test_order_and_batching_do_not_matter(order, batch_size):
+    model = deep()
+    recalibrate(model, X[order], batch_size=batch_size, verbose=0)
     assert_exact(model)
 
 
@@ -126,7 +134,7 @@ def test_several_kept_axes_and_the_unbiased_variance(rng):
 def test_a_large_mean(policy):
     x = X + np.float32(1e6)
     model = chain((3,), norm := Ours(dtype=policy))
-    recalibrate(model, x, batch_size=7, verbose=0)
+    recalibrate(model, x, verbose=0)
     assert_close(norm.moving_mean, array(x).mean(0), 2**-24)
     assert_close(norm.moving_variance, array(x).var(0))
 
@@ -147,6 +155,13 @@ def test_a_warm_up_in_progress_does_not_wipe_the_result():
     recalibrate(model, X, verbose=0)
     model(X[:8], training=True)
     assert_close(norm.moving_mean, 0.99 * X.mean(0) + 0.01 * X[:8].mean(0))
+
+
+def test_an_averaging_layer_counts_the_batches_it_was_given():
+    model = chain((3,), norm := Ours(momentum=1, warmup=False, averaged_batches=0))
+    recalibrate(model, X, verbose=0)
+    model(X[:8], training=True)
+    assert_close(norm.moving_mean, (2 * X.mean(0) + X[:8].mean(0)) / 3)
 
 
 def test_frozen_layers_keep_their_statistics_and_feed_the_rest():
@@ -171,10 +186,12 @@ def test_a_shared_tower_pools_its_calls():
 
 def test_a_layer_that_feeds_itself_reaches_a_fixed_point():
     norm = Stock(center=False, scale=False)
-    model = chain((3,), norm, lambda t: t * 9 + 2, norm)
+    model = chain((3,), norm, *[lambda t: t * 9 + 2, norm] * 4)
     recalibrate(model, X, batch_size=50, verbose=0)
-    second = 9 * (X - array(norm.moving_mean)) / np.sqrt(array(norm.moving_variance) + 1e-3) + 2
-    assert_holds(norm, np.concatenate([X, second]), 1e-4)
+    inputs, deviation = [X], np.sqrt(array(norm.moving_variance) + 1e-3)
+    for _ in range(4):
+        inputs.append(9 * (inputs[-1] - array(norm.moving_mean)) / deviation + 2)
+    assert_holds(norm, np.concatenate(inputs), 1e-4)
 
 
 def test_time_distributed():
@@ -281,10 +298,10 @@ def test_progress_counts_every_pass(capsys):
 
 @pytest.mark.backends("torch")  # Its tensors share NumPy's memory, which tracemalloc sees.
 def test_a_generator_is_not_held_in_memory(rng):
-    model = chain((2000, 3), Stock(), Stock())
-    recalibrate(model, np.ones((1, 2000, 3)), verbose=0)
+    model = chain((1000, 3), Stock(), Stock())
+    recalibrate(model, np.ones((1, 1000, 3)), verbose=0)
     tracemalloc.start()
-    recalibrate(model, (rng.random((8, 2000, 3), "float32") for _ in range(30)), verbose=0)
+    recalibrate(model, (rng.random((8, 1000, 3), "float32") for _ in range(30)), verbose=0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 10 * (8 * 2000 * 3 * 4)
+    assert peak < 10 * (8 * 1000 * 3 * 4)

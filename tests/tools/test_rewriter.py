@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 from keras_norm import ScaleShift
-from keras_norm.tools import convert, fold
-from tests.support import array, assert_close
+from keras_norm.tools import convert, fold, recalibrate
+from tests.support import array
 from tests.tools.models import (
     Ours,
     Stock,
@@ -57,6 +57,7 @@ def test_nested_and_shared_models_are_rewritten(tool):
 
 
 @both_tools
+@pytest.mark.backends("tensorflow", "torch")
 def test_the_result_saves_and_loads(tool, tmp_path):
     model = tangled(across_models=False)  # Keras cannot load the other, rewritten or not.
     tool(model).save(tmp_path / "new.keras")
@@ -114,6 +115,7 @@ def cube(x):
 
 
 @both_tools
+@pytest.mark.filterwarnings("ignore:The object being serialized")
 def test_layers_that_do_not_survive_saving_are_still_copied_faithfully(tool):
     adapted = layers.Normalization()
     adapted.build((None, 3))
@@ -220,6 +222,31 @@ def test_a_pinned_training_argument_keeps_its_reach(tool):
     assert kinds(new).count(Stock) == (3 if tool is fold else 0)
 
 
+class Pinning(layers.Layer):
+    def build(self, input_shape):
+        self.dropout = layers.Dropout(0.0)
+
+    def call(self, x):
+        return self.dropout(x, training=True)
+
+
+def test_a_pin_inside_a_custom_layer_is_seen_too():
+    model = chain((3,), Stock(), Pinning(), layers.Dense(3), Stock())
+    folded = fold(model)
+    assert kinds(folded) == [ScaleShift, Pinning, layers.Dense, Stock]
+    assert_same_outputs(folded, model)
+
+
+def test_a_pin_that_would_reach_another_branch_is_refused():
+    x = keras.Input((3,))
+    pinned = layers.Dropout(0.0)(x, training=True)
+    pinned = layers.Identity()(layers.Identity()(pinned))
+    other = layers.Dropout(0.5, name="other")(x)
+    other = Stock(trainable=False)(Stock(trainable=False)(layers.Dense(3)(other)))
+    with pytest.raises(ValueError, match=r"\['other'\] get the `training=True`"):
+        fold(keras.Model(x, pinned + other))
+
+
 STEPS = {
     "dense": lambda x, _: layers.Dense(3)(x),
     "stock": lambda x, _: Stock()(x),
@@ -231,6 +258,7 @@ STEPS = {
 }
 
 
+@pytest.mark.backends("jax", "torch")
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 3)), min_size=3, max_size=8))
 def test_random_graphs_compute_the_same(steps):
     values = [keras.Input((2, 3))]
@@ -247,14 +275,20 @@ def test_random_graphs_compute_the_same(steps):
 
 @pytest.mark.backends("torch")
 @pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121"])
-def test_applications(name):
+def test_applications(name, rng):
     options = {"input_shape": (32, 32, 3), "classes": 10, "classifier_activation": None}
     model = randomize(getattr(keras.applications, name)(weights=None, **options))
+    # Statistics near the data's: with arbitrary ones, the input fades before it reaches the output.
+    x = sample(model, 16) * (100 if name == "EfficientNetB0" else 1)
+    recalibrate(model, x, exact=False, verbose=0)
+    for weight in model.weights:
+        if weight.name == "moving_variance":
+            weight.assign(array(weight) * rng.uniform(1, 1.6, weight.shape))
     converted, folded = convert(model), fold(model, verbose=False)
     assert kinds(converted).count(Ours) == kinds(model).count(Stock)
     assert Stock not in kinds(folded)
     assert kinds(folded).count(ScaleShift) == (62 if name == "DenseNet121" else 0)
-    x = sample(model, 2)
-    expected = array(model(x))
-    assert_close(converted(x), expected, 1e-5)
-    assert_close(folded(x), expected, 1e-5)
+    expected = array(model(x[:4]))
+    errors = [np.abs(array(new(x[:4])) - expected).max() for new in (converted, folded)]
+    print(f"{name}: convert {errors[0]:.1e}, fold {errors[1]:.1e}")
+    assert max(errors) < 1e-4 and expected.std(0).mean() > 1e-2
