@@ -23,6 +23,9 @@ from keras_norm.ops import scale_shift, tensors
 
 Probes = dict[str, Tensor]
 
+_FUSED_RECURRENT = (keras.layers.GRU, keras.layers.LSTM)
+_AMOUNTS_OF_NOISE = ("rate", "stddev", "dropout", "recurrent_dropout")
+
 
 def zero_probes(layer: keras.Layer, examples: Any) -> Probes:
     dtype = working_dtype(layer.compute_dtype)
@@ -122,10 +125,11 @@ def _without_remat(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function
 
 
-def _dropout_call(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """On PyTorch dropout changes no variable, so nothing else would notice that it is on."""
-    if kwargs.get("training") and layer.rate > 0:
-        _refuse_training(f"layer '{layer.name}' drops values")
+def _random_call(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """The call of a layer that can draw random numbers, which must be switched off."""
+    amounts = [getattr(layer, name) for name in _AMOUNTS_OF_NOISE if hasattr(layer, name)]
+    if kwargs.get("training") and (any(amounts) or not amounts):
+        _refuse_training(f"layer '{layer.name}' draws random numbers")
     return call(*args, **kwargs)
 
 
@@ -166,13 +170,22 @@ def probing(
         return _stock(layer, own, scope, functools.partial(call, *args, **kwargs))
 
     before = [scope.get_current_value(variable) for variable, _ in state]
-    dropouts = [layer for layer in everything if isinstance(layer, keras.layers.Dropout)]
+    randoms = [layer for layer in everything if getattr(layer, "seed_generator", None) is not None]
+    # A fused recurrent layer never calls the cell that holds its generator.
+    recurrent = [layer for layer in everything if isinstance(layer, _FUSED_RECURRENT)]
+    # Keras's recurrent cells draw their dropout masks even when they do not use them.
+    harmless = {
+        id(layer.seed_generator.state)
+        for layer in randoms
+        if type(layer).__module__.startswith("keras.")
+    }
     with contextlib.ExitStack() as stack:
-        for context in (scope, intercept(layers, probed_call), intercept(dropouts, _dropout_call)):
-            stack.enter_context(context)
+        stack.enter_context(scope)
+        stack.enter_context(intercept(layers, probed_call))
+        stack.enter_context(intercept(randoms + recurrent, _random_call))
         for layer in everything:
             stack.enter_context(replaced(layer, "rematerialized_call", _without_remat))
         yield probes
     for (variable, _), value in zip(state, before, strict=True):
-        if scope.get_current_value(variable) is not value:
+        if scope.get_current_value(variable) is not value and id(variable) not in harmless:
             _refuse_training(f"it changes '{variable.path}'")

@@ -123,6 +123,9 @@ def run(
             masks: list[Tensor] = []
             reader(values, report=masks.append)
             logits = _logits(likelihood, values, records)
-            parameters = (values, likelihood.from_logits) if logits is None else (logits, True)
-            results.append(Output(likelihood, *parameters, labels[index], weights[index], masks[0]))
+            from_logits = likelihood.from_logits or logits is not None
+            values = values if logits is None else logits
+            results.append(
+                Output(likelihood, values, from_logits, labels[index], weights[index], masks[0])
+            )
     return results

@@ -174,6 +174,15 @@ def _functional(function, shape=(4,)):
     return keras.Model(inputs, function(inputs))
 
 
+class Sampling(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.seed_generator = keras.random.SeedGenerator(0)
+
+    def call(self, x):
+        return x + keras.random.normal(ops.shape(x), seed=self.seed_generator)
+
+
 def _time_major(x):
     return ops.swapaxes(ScaleShift()(ops.swapaxes(x, 0, 1)), 0, 1)
 
@@ -188,6 +197,8 @@ def _folded_time(x):
         (lambda x: MovingStatsNormalization()(x, training=True), "uses the batch's statistics"),
         (lambda x: ScaleShift()(layers.BatchNormalization()(x, training=True)), "moving_mean"),
         (lambda x: layers.Dropout(0.5)(ScaleShift()(x), training=True), "training=True"),
+        (lambda x: layers.GRU(2, dropout=0.5)(ScaleShift()(x), training=True), "random numbers"),
+        (lambda x: Sampling()(ScaleShift()(x)), "seed_generator_state"),
         (_folded_time, "examples along axis 0"),
         (_time_major, "another example's row"),  # As many steps as examples: no shape tells.
         (lambda x: (y := ScaleShift()(x)) - ops.mean(y, axis=0), "mixes the examples"),
@@ -201,6 +212,15 @@ def test_models_that_mix_examples_are_refused_and_left_alone(function, message, 
     for variable, value in zip(model.variables, before, strict=True):
         np.testing.assert_array_equal(array(variable), value)
     assert not any({"call", "rematerialized_call"} & set(vars(layer)) for layer in model.layers)
+
+
+@pytest.mark.backends("jax", "torch")
+def test_dropout_inside_recurrent_layers_is_off(rng):
+    x, results = rng.normal(size=(3, 2, 2)), []
+    for rate in (0.0, 0.5):
+        model = sequential((2, 2), ScaleShift(name="norm"), layers.LSTM(2, dropout=rate))
+        results.append(dense(estimate(model, x, loss="mse", mode="exact")))
+    assert_close(*results)
 
 
 @once

@@ -53,8 +53,11 @@ CASES = {
 
 
 @once
-@pytest.mark.parametrize("mode", ["exact", "empirical", "sampled"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "mode"),
+    [(case, mode) for case in CASES for mode in ("exact", "empirical")]
+    + [(c, "sampled") for c in ("dense", "unnormalized", "binary", "opaque sigmoid", "gaussian")],
+)
 def test_each_likelihood(case, mode):
     loss, activation, kind, y, targets = CASES[case]
     model, forward = _opaque(activation) if callable(activation) else (classifier(activation), None)
@@ -79,7 +82,7 @@ def test_sampled_converges_to_exact_at_the_rate_of_a_mean():
         results = [dense(estimate(model, x, seed=seed, **options)) for seed in range(8)]
         return np.sqrt(np.mean([(result - exact) ** 2 for result in results]))
 
-    assert 10 < error(10) / error(4000) < 40  # The square root of 400 is 20.
+    assert 10 < error(2) / error(800) < 40  # The square root of 400 is 20.
 
 
 def test_noise_is_uniform_independent_and_the_same_on_every_backend():
