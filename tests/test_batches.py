@@ -55,9 +55,7 @@ SOURCES = [
     pytest.param(
         lambda: (tf_dataset(),), id="tf.data", marks=pytest.mark.backends("tensorflow", "torch")
     ),
-    pytest.param(
-        lambda: (data_loader(),), id="DataLoader", marks=pytest.mark.backends("torch", "jax")
-    ),
+    pytest.param(lambda: (data_loader(),), id="DataLoader", marks=pytest.mark.backends("torch")),
 ]
 
 

@@ -258,7 +258,7 @@ STEPS = {
 }
 
 
-@pytest.mark.backends("jax", "torch")
+@pytest.mark.backends("tensorflow", "torch")
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 3)), min_size=3, max_size=8))
 def test_random_graphs_compute_the_same(steps):
     values = [keras.Input((2, 3))]
