@@ -1,0 +1,1 @@
+"""Times the layers and tools against their peers: `python -m keras_norm.benchmark`."""

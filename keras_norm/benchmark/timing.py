@@ -1,0 +1,71 @@
+"""Checks that contenders agree, and times them side by side."""
+
+import random
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from keras import ops
+
+from keras_norm.backends.operations import Step
+
+Row = dict[str, Any]
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 300
+
+
+class Contest(NamedTuple):
+    """`runs` are timed against the first of them, which is ours."""
+
+    group: str
+    case: str
+    runs: Mapping[str, Callable[[], Any]]
+    bytes_moved: int | None = None
+    operations: int | None = None
+
+
+def check_agreement(name: str, actual: Any, expected: Any, tolerance: float) -> None:
+    """By the norm of the difference, since rounding moves single values across a ReLU's kink."""
+    actual, expected = (np.asarray(ops.convert_to_numpy(t), "float32") for t in (actual, expected))
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    if not error <= tolerance:
+        raise AssertionError(f"{name} disagrees: relative error {error:.1e}, above {tolerance}")
+
+
+def _path(run: Callable[[], Any]) -> str:
+    served, run_kernel = [], Step.run_kernel
+    with mock.patch.object(Step, "run_kernel", lambda *args: served.append(run_kernel(*args))):
+        run()
+    return "kernel" if served else "framework"
+
+
+def measure(contest: Contest, seconds: float) -> list[Row]:
+    """Medians of rounds in shuffled order, for about `seconds` to each contender."""
+    paths = {name: _path(run) for name, run in contest.runs.items()}
+    times: dict[str, list[float]] = {name: [] for name in contest.runs}
+    order, deadline = list(contest.runs), time.perf_counter() + seconds * len(times)
+    for completed in range(_MOST_ROUNDS):
+        if completed >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        random.shuffle(order)
+        for name in order:
+            start = time.perf_counter()
+            contest.runs[name]()
+            times[name].append(time.perf_counter() - start)
+    quartiles = {name: np.percentile(samples, (25, 50, 75)) for name, samples in times.items()}
+    ours = next(iter(quartiles.values()))[1]
+    return [
+        {
+            "group": contest.group,
+            "case": contest.case,
+            "contender": name,
+            "path": paths[name],
+            "ms": median * 1e3,
+            "spread %": (high - low) / median * 100,
+            "ratio": median / ours,
+            "GB/s": contest.bytes_moved and contest.bytes_moved / median / 1e9,
+            "GFLOP/s": contest.operations and contest.operations / median / 1e9,
+        }
+        for name, (low, median, high) in quartiles.items()
+    ]
