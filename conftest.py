@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -9,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_norm.backends.operations import Step
+from keras_norm.backends.operations import LARGER_THRESHOLDS, Step
 
 hypothesis.settings.register_profile(
     "quick",
@@ -41,6 +42,13 @@ def _defaults(doctest_namespace):
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(autouse=True)
+def _kernels_from_the_smallest_size(request):
+    """Every kernel serves from 65,536 elements, which keeps float64 references quick."""
+    with mock.patch.dict(LARGER_THRESHOLDS, clear="real_thresholds" not in request.keywords):
+        yield
 
 
 @pytest.fixture

@@ -21,14 +21,14 @@ class Replicas(NamedTuple):
 class Backend:
     def run(self, operation: Operation, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The operation's outputs, by the fastest path that is right for this call."""
-        return operation.forward(*inputs)
+        return operation.forward(*map(ops.convert_to_tensor, inputs))
 
     def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
-        """`function(namespace, options, *tensors)` at the least cost for each small operation.
+        """`function(options, *tensors)` at the least cost for each small operation.
 
-        The function uses only what `keras.ops` and NumPy both have, and gets no gradients.
+        The function may be given NumPy arrays instead, and gets no gradients.
         """
-        return function(ops, options, *tensors)
+        return function(options, *map(ops.convert_to_tensor, tensors))
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A pure function of tensors, compiled as `fit` would by default."""

@@ -16,7 +16,6 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from keras import ops
 
 from keras_norm.backends.base import Backend, Replicas
 from keras_norm.backends.operations import Operation, Step
@@ -129,7 +128,7 @@ def _run(operation: Operation, as_primitive: bool, *inputs: Tensor) -> tuple[Ten
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _run_small(function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
-    return function(ops, options, *tensors)
+    return function(options, *tensors)
 
 
 def _is_converting_to_onnx() -> bool:

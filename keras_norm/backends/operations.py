@@ -13,13 +13,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import keras
 import numpy as np
 
 from keras_norm.axes import Axes, Shape
 from keras_norm.maths import Tensor, batch_norm, cross_map, scale_shift, statistics
 
-KERNEL_THRESHOLD = 1 << 16
+SMALL = 1 << 16
 """Smaller tensors never start the compiler, which they could not repay."""
+
+LARGER_THRESHOLDS = {
+    ("jax", "BatchNorm"): 1 << 20,
+    ("jax", "Measure"): 1 << 20,
+    ("jax", "CrossMapNorm"): 1 << 17,
+    ("tensorflow", "Normalize"): 1 << 21,
+    ("tensorflow", "ScaleShift"): 1 << 21,
+    ("torch", "Normalize"): 1 << 20,
+    ("torch", "ScaleShift"): 1 << 20,
+}
+"""The sizes from which a kernel repays its call, where the benchmark puts them above `SMALL`."""
 
 _NUMBA_IS_INSTALLED = importlib.util.find_spec("numba") is not None
 _WIDEST_KERNEL_WINDOW = 65  # The kernel's cost grows with the window; the portable form's hardly.
@@ -41,6 +53,7 @@ class Operation:
     definition: ClassVar[Callable[..., Any]]
     closed_form: ClassVar[Callable[..., Any]]
     kernel_module: ClassVar[str] = "batch_norm"
+    takes_numpy: ClassVar[bool] = False  # Whether its definitions use `maths.arrays`.
     elementwise: ClassVar[bool] = False  # Then, short of a kernel, plain autodiff is as good.
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -55,10 +68,13 @@ class Operation:
     def suits_kernel(self, shapes: Sequence[Shape]) -> bool:
         return True
 
+    def threshold(self) -> int:
+        return LARGER_THRESHOLDS.get((keras.backend.backend(), type(self).__name__), SMALL)
+
     def has_kernel(self, shapes: Sequence[Shape], dtype: str) -> bool:
         """Whether a kernel serves CPU inputs of `shapes`. A size that is unknown may be large."""
         x = shapes[0]
-        large = None in x or math.prod(n or 0 for n in x) >= KERNEL_THRESHOLD
+        large = None in x or math.prod(n or 0 for n in x) >= self.threshold()
         if not (large and _NUMBA_IS_INSTALLED and self.suits_kernel(shapes)):
             return False
         if dtype == "float16":
@@ -90,11 +106,11 @@ class Step:
     def run_kernel(
         self, outputs: Sequence[np.ndarray], args: Sequence[np.ndarray], *team: Any
     ) -> None:
-        """Fill `outputs`. `team` is the framework's thread limit and launcher, if it has them."""
+        """Fill `outputs`. `team` is the framework's thread limit and OpenMP, if it has them."""
         operation = self.operation
         name = type(operation).definition.__name__ + ("_gradients" if self.is_backward else "")
         kernel = getattr(_kernels(operation.kernel_module), name)
-        kernel(_kernels("team").Team(args[0].size, *team), outputs, *args, **operation.__dict__)
+        kernel(_kernels("team").assemble(args[0].size, *team), outputs, *args, **operation.__dict__)
 
 
 def _statistics_shape(x: Sequence[Any], reduced: Axes) -> tuple[Any, ...]:
@@ -108,6 +124,7 @@ class Measure(Operation):
     reduced: Axes
 
     differentiable = 0
+    takes_numpy = True
     definition = statistics.measure
 
     def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
@@ -122,6 +139,7 @@ class BatchNorm(Operation):
 
     differentiable = 3
     saved = 1
+    takes_numpy = True
     definition = batch_norm.batch_norm
     closed_form = batch_norm.batch_norm_gradients
 
@@ -136,6 +154,7 @@ class Normalize(Operation):
     relu: bool
 
     differentiable = 5
+    takes_numpy = True
     definition = batch_norm.normalize
     closed_form = batch_norm.normalize_gradients
     elementwise = True

@@ -1,41 +1,32 @@
 """TensorFlow: kernels in eager calls, and in graphs without ever being part of them.
 
 A graph that holds a Python callback can be neither saved, converted nor compiled by XLA, and
-nothing says while tracing which of these awaits it. So the graph holds the portable function, marked
-as one implementation of an interface. The kernel is another, known only to this process, and
+nothing says while tracing which of these awaits it. So the graph holds the portable function,
+marked as one implementation of an interface. The kernel is another, known only to this process, and
 TensorFlow's implementation selector swaps it in when it runs the graph on a CPU.
 """
 
 import functools
 import inspect
-import math
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from keras import ops
 from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.eager.record import stop_recording
 
 from keras_norm.backends.base import Backend, Replicas
-from keras_norm.backends.operations import KERNEL_THRESHOLD, Operation, Step
+from keras_norm.backends.operations import SMALL, Operation, Step
+from keras_norm.kernels.memory import aligned
 from keras_norm.maths import Tensor
-
-_ALIGNMENT = 64  # TensorFlow copies a callback's outputs unless they are aligned so.
-
-
-def _aligned_array(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _kernel(step: Step, *args: Tensor) -> tuple[Tensor, ...]:
     def callback(*arrays: np.ndarray) -> list[np.ndarray]:
-        outputs = [_aligned_array(*spec) for spec in step.outputs(arrays, np.float32)]
+        # TensorFlow would copy outputs that are not aligned.
+        outputs = [aligned(*spec) for spec in step.outputs(arrays, np.float32)]
         step.run_kernel(outputs, arrays, tf.config.threading.get_intra_op_parallelism_threads())
         return outputs
 
@@ -50,7 +41,7 @@ def _kernel(step: Step, *args: Tensor) -> tuple[Tensor, ...]:
 def _kernel_if_large(step: Step, *args: Tensor) -> tuple[Tensor, ...]:
     if args[0].shape.is_fully_defined():
         return _kernel(step, *args)
-    large = tf.size(args[0], tf.int64) >= KERNEL_THRESHOLD
+    large = tf.size(args[0], tf.int64) >= step.operation.threshold()
     return tf.cond(large, lambda: _kernel(step, *args), lambda: step.portable(*args))
 
 
@@ -100,7 +91,7 @@ def _execute(step: Step, use_kernel: bool, args: Sequence[Tensor]) -> tuple[Tens
             return _kernel(step, *args)
         if use_kernel:
             return _swappable(step, tuple(tf.TensorSpec(t.shape, t.dtype) for t in args))[0](*args)
-        if eager and args[0].shape.num_elements() < KERNEL_THRESHOLD:
+        if eager and args[0].shape.num_elements() < SMALL:
             return _as_graph(Step.portable, (step,), args)
         return step.portable(*args)
 
@@ -163,8 +154,8 @@ class Adapter(Backend):
 
     def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
         if tf.executing_eagerly():
-            return _as_graph(function, (ops, options), list(map(tf.convert_to_tensor, tensors)))
-        return function(ops, options, *tensors)
+            return _as_graph(function, (options,), list(map(tf.convert_to_tensor, tensors)))
+        return super().run_small(function, options, *tensors)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return tf.function(function, reduce_retracing=True)

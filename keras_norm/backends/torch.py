@@ -4,37 +4,22 @@ Compilers, tracers, `torch.func` and forward mode get the portable form, which t
 """
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from keras import ops
 
 from keras_norm.backends.base import Backend, Replicas
-from keras_norm.backends.operations import Operation, Step
+from keras_norm.backends.operations import SMALL, Operation, ScaleShift, Step
 from keras_norm.maths import Tensor
 
-_OpenMPBody = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+# Kernels borrow PyTorch's threads. Those spin between operations, so others would fight for cores.
+_OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p)
 _IMPORTING_PROCESS = os.getpid()
-
-
-def _launch_on_openmp(work: Callable[[], None], threads: int) -> None:
-    """Borrow PyTorch's threads. They spin between operations, so others would fight for cores."""
-    errors: list[BaseException] = []
-
-    def body(_: Any) -> None:
-        try:
-            work()
-        except BaseException as error:  # ctypes would print it and carry on.
-            errors.append(error)
-
-    assert _openmp_parallel is not None
-    _openmp_parallel(_OpenMPBody(body), None, threads, 0)
-    if errors:
-        raise errors[0]
+_SCALE_THEN_SHIFT = ScaleShift(shift_first=False)
 
 
 def _is_transformed() -> bool:
@@ -55,35 +40,60 @@ def _in_host_memory(tensors: Sequence[Tensor]) -> bool:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    tensor = tensor.detach()
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(
-        force=True
-    )
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.detach().view(torch.uint16)
+    return tensor.numpy(force=True)
 
 
-def _run_kernel(step: Step, args: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _on_numpy(function: Callable[..., Any], *args: Tensor) -> list[Tensor]:
+    with np.errstate(all="ignore"):
+        return [torch.from_numpy(np.asarray(result)) for result in function(*map(_array, args))]
+
+
+def _by_kernel(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
     specs = step.outputs(args, torch.float32)
-    outputs = tuple(torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in specs)
-    # OpenMP's threads do not survive a fork.
-    borrow = _openmp_parallel is not None and os.getpid() == _IMPORTING_PROCESS
-    team = (torch.get_num_threads(), _launch_on_openmp) if borrow else (torch.get_num_threads(),)
+    outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in specs]
+    forked = os.getpid() != _IMPORTING_PROCESS  # OpenMP's threads do not survive that.
+    team = torch.get_num_threads(), 0 if forked else _OPENMP.value or 0
     step.run_kernel([_array(t) for t in outputs], [_array(t.contiguous()) for t in args], *team)
     return outputs
 
 
+def _by_numpy(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
+    return _on_numpy(step.portable, *args)
+
+
+def _by_torch(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
+    return step.portable(*args)
+
+
+def _choose(operation: Operation, inputs: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    x = inputs[0]
+    if _in_host_memory(inputs):
+        if operation.has_kernel([t.shape for t in inputs], str(x.dtype).removeprefix("torch.")):
+            return _by_kernel
+        if operation.takes_numpy and x.numel() < SMALL and x.dtype == torch.float32:
+            return _by_numpy
+    return _by_torch
+
+
+def _suits_addcmul(x: Tensor, scale: Tensor, shift: Tensor, recording: bool) -> bool:
+    """It is one pass too, and starts sooner. Its backward pass is slower than the kernel's."""
+    alike = x.dtype == scale.dtype and x.device == scale.device == shift.device
+    return alike and (not recording or x.numel() < _SCALE_THEN_SHIFT.threshold())
+
+
 def _is_state(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+    return type(tensor) is torch.nn.Parameter and not tensor.requires_grad
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, operation: Operation, use_kernel: bool, *inputs: Tensor) -> Any:
-        step = Step(operation)
-        y, *saved = _run_kernel(step, inputs) if use_kernel else step.portable(*inputs)
-        context.operation, context.use_kernel = operation, use_kernel
+    def forward(context: Any, operation: Operation, execute: Any, *inputs: Tensor) -> Any:
+        y, *saved = execute(Step(operation), inputs)
+        context.operation, context.execute = operation, execute
         # Moving statistics may be assigned in place before the backward pass.
-        kept = [t.clone() if _is_state(t) else t for t in inputs]
-        context.save_for_backward(*saved, *kept)
+        context.save_for_backward(*saved, *[t.clone() if _is_state(t) else t for t in inputs])
         context.mark_non_differentiable(*saved)
         return y, *saved
 
@@ -93,8 +103,8 @@ class _Function(torch.autograd.Function):
         inputs = step.inputs(args)
         if torch.is_grad_enabled():
             return None, None, *_differentiable_gradients(context.operation, inputs, dy)
-        use_kernel = context.use_kernel and _in_host_memory([dy]) and not _is_transformed()
-        gradients = _run_kernel(step, args) if use_kernel else step.portable(*args)
+        execute = context.execute if _in_host_memory([dy]) and not _is_transformed() else _by_torch
+        gradients = execute(step, args)
         return None, None, *gradients, *[None] * (len(inputs) - len(gradients))
 
 
@@ -127,25 +137,21 @@ class _SumOverReplicas(torch.autograd.Function):
 class Adapter(Backend):
     def run(self, operation: Operation, *inputs: Tensor) -> tuple[Tensor, ...]:
         if _is_transformed():
-            return operation.forward(*inputs)
-        dtype = str(inputs[0].dtype).removeprefix("torch.")
-        use_kernel = _in_host_memory(inputs) and operation.has_kernel(
-            [t.shape for t in inputs], dtype
-        )
-        if not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
-            return (
-                _run_kernel(Step(operation), inputs) if use_kernel else operation.forward(*inputs)
-            )
-        if use_kernel or not operation.elementwise:
-            return _Function.apply(operation, use_kernel, *inputs)
-        return operation.forward(*inputs)
+            return super().run(operation, *inputs)
+        recording = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
+        if operation == _SCALE_THEN_SHIFT and _suits_addcmul(*inputs, recording=recording):
+            return (torch.addcmul(inputs[2], inputs[0], inputs[1]),)
+        execute = _choose(operation, inputs)
+        if execute is _by_torch and (operation.elementwise or not recording):
+            return super().run(operation, *inputs)
+        if recording:
+            return _Function.apply(operation, execute, *inputs)
+        return tuple(execute(Step(operation), inputs))
 
     def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
         if _is_transformed() or not _in_host_memory(tensors):
-            return function(ops, options, *tensors)
-        with np.errstate(all="ignore"):
-            results = function(np, options, *map(_array, tensors))
-        return [torch.from_numpy(np.asarray(result)) for result in results]
+            return super().run_small(function, options, *tensors)
+        return _on_numpy(functools.partial(function, options), *tensors)
 
     def without_gradients(self) -> Any:
         return torch.no_grad()

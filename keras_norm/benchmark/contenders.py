@@ -16,7 +16,7 @@ COMPILER = "XLA" if BACKEND == "tensorflow" else "torch.compile"
 ALPHA, BETA, EPSILON = 0.02, 0.75, 1e-3  # An alpha at which a wrong window would show.
 
 
-class _Textbook(keras.layers.BatchNormalization):
+class Textbook(keras.layers.BatchNormalization):
     def call(self, inputs: Tensor, training: Any = None) -> Tensor:
         axes = tuple(range(len(inputs.shape) - 1))
         centred = inputs - ops.mean(inputs, axes)
@@ -24,7 +24,7 @@ class _Textbook(keras.layers.BatchNormalization):
         return (y * self.gamma if self.scale else y) + self.beta
 
 
-class _ScaleShiftInKeras(keras.Layer):
+class ScaleShiftInKeras(keras.Layer):
     def __init__(self, axis: int) -> None:
         super().__init__()
         self.axis = axis
@@ -61,7 +61,7 @@ def our_layers(case: Case, implementation: str = "auto") -> list[keras.Layer]:
 def stock_layers(case: Case) -> list[keras.Layer]:
     if case.layer != BATCH_NORM:
         assert isinstance(case.axis, int)
-        return [_ScaleShiftInKeras(case.axis)]
+        return [ScaleShiftInKeras(case.axis)]
     norm = keras.layers.BatchNormalization(**_batch_norm_options(case))
     return [norm, keras.layers.ReLU(dtype=case.policy)] if case.relu else [norm]
 
@@ -162,7 +162,7 @@ def subjects(case: Case, mask: Tensor) -> dict[str, Subject]:
     axis = case.axis
     if case.all_forms:
         add("portable form", lambda: stack(case, lambda c: our_layers(c, "portable")), False)
-        add("textbook form", lambda: stack(case, lambda c: [_Textbook(scale=c.scale)]), False)
+        add("textbook form", lambda: stack(case, lambda c: [Textbook(scale=c.scale)]), False)
     if not isinstance(axis, int) or case.virtual_batch_size:
         return found
     if case.layer == CROSS_MAP:

@@ -28,7 +28,7 @@ def _check_predictions(models: dict[str, keras.Model], x: Any) -> None:
         check_agreement(name, prediction, first[1], 1e-3)
 
 
-class _Peer(keras.Layer):
+class Peer(keras.Layer):
     def call(self, inputs: Any) -> Any:
         return contenders.cross_map_peer(-1)[1].apply(inputs, (), ())[0]
 
@@ -40,7 +40,7 @@ def _deep_models(layer: str, shape: tuple[Any, ...], jit_compile: bool) -> dict[
     if layer == CROSS_MAP:
         makers = {
             OURS: contenders.our_layers,
-            contenders.cross_map_peer(-1)[0]: lambda _: [_Peer()],
+            contenders.cross_map_peer(-1)[0]: lambda _: [Peer()],
         }
     models = {}
     for name, make in makers.items():

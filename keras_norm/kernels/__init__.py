@@ -1,1 +1,1 @@
-"""Compiled CPU loops on plain arrays. Importing a submodule imports Numba."""
+"""Compiled CPU loops on plain arrays. Most submodules import Numba."""

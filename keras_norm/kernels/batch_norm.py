@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from keras_norm.kernels import passes, tiling
-from keras_norm.kernels.compiler import flat, inline, kernel, subroutine
+from keras_norm.kernels import native, passes, tiling
+from keras_norm.kernels.compiler import inline, kernel, subroutine
+from keras_norm.kernels.memory import aligned, source, target
 from keras_norm.kernels.passes import BIAS, CENTRE, SCALE, SHIFT, SLOPE
 from keras_norm.kernels.simd import WIDTH
-from keras_norm.kernels.team import NOTE, Team, first_task, next_task
+from keras_norm.kernels.stages import NOTE, TASKS_PER_THREAD, first_task, new_board, next_task
+from keras_norm.kernels.team import Team, run_together
 
 _PIVOT, _OFFSET, _VARIANCE, _COUNT = range(4)
 _ATTEMPTS = 3
 _SET_UP, _WRITE = 0, 1 + 2 * _ATTEMPTS  # Stages. Each attempt between them sums, then concludes.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_TASKS_PER_THREAD = 8
 
 Array = np.ndarray
 Outputs = Sequence[Array]
@@ -93,7 +94,7 @@ def _conclude_gradients(
             table[BIAS, slot] = share * sums[0, f] - slope * statistics[_OFFSET, f]
 
 
-@kernel
+@subroutine
 def _normalize(
     board: Any,
     x: Any,
@@ -116,6 +117,7 @@ def _normalize(
     write_tasks: int,
 ) -> None:
     if first_task(board, _SET_UP, 1) == 0:
+        table[:] = 0
         _set_output_coefficients(table, slot_features, statistics, gamma, beta, epsilon)
         next_task(board, _SET_UP, 1)
 
@@ -140,9 +142,15 @@ def _normalize(
 
     task = first_task(board, _WRITE, write_tasks)
     while task >= 0:
-        share = tiles[_share(tiles, task, write_tasks)]
+        # Backward through the tensor, whose end the cache still holds from the sums.
+        share = tiles[_share(tiles, write_tasks - 1 - task if tasks else task, write_tasks)]
         passes.write_tiles(x, mask, dy, share, pitch, table, floor, out)
         task = next_task(board, _WRITE, write_tasks)
+
+
+@kernel
+def _launch(team: Any, *args: Any) -> None:
+    run_together(team, native.closure(_normalize, args))
 
 
 def _run(
@@ -160,20 +168,21 @@ def _run(
     (x, mask, dy), (gamma, beta, statistics) = tensors, vectors
     tiles, pitch, slot_features = tiling.tile(x.shape, reduced)
     slots = len(slot_features)
-    tasks = min(len(tiles), team.size * _TASKS_PER_THREAD) if team.size > 1 else 1
+    tasks = min(len(tiles), team.size * TASKS_PER_THREAD) if team.size > 1 else 1
     # Each summing task has a row of partial sums, which must stay small beside the input.
     summing = min(tasks, max(team.size, x.size // (256 * slots)))
     if dy is None and not measured:
         summing = 0
     sums = np.empty((2, gamma.size))
-    team.run(
-        _normalize,
-        flat(x),
-        None if mask is None else flat(np.broadcast_to(mask, x.shape)),
-        flat(dy),
-        flat(out, output=True),
-        flat(gamma),
-        flat(beta),
+    _launch(
+        tuple(team),
+        new_board(),
+        source(x),
+        None if mask is None else source(np.broadcast_to(mask, x.shape)),
+        source(dy),
+        target(out),
+        source(gamma),
+        source(beta),
         statistics.reshape(4, -1),
         float(epsilon),
         np.float32(0 if relu else np.nan),
@@ -181,8 +190,8 @@ def _run(
         tiles,
         pitch,
         slot_features,
-        np.zeros((5, slots + WIDTH), np.float32),
-        np.empty((summing, passes.SCRATCH), np.float32),
+        aligned((5, (slots + WIDTH) // WIDTH * WIDTH + WIDTH)),
+        aligned((summing, passes.SCRATCH)),
         np.empty((summing, 2, slots)),
         sums,
         tasks if out.size else 0,

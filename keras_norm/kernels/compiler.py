@@ -1,4 +1,4 @@
-"""How the loops are compiled, and how arrays are handed to them."""
+"""How the loops are compiled."""
 
 import contextlib
 import functools
@@ -8,7 +8,6 @@ from typing import Any
 
 import llvmlite.binding
 import numba
-import numpy as np
 
 # The loops allocate nothing, so reference counting (`_nrt`) would only slow them.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
@@ -24,21 +23,6 @@ def kernel(function: Callable[..., Any]) -> Any:
     with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
         compiled.enable_caching()
     return compiled
-
-
-def flat(array: np.ndarray | None, *, output: bool = False) -> np.ndarray | None:
-    """`array` in one dimension, with 16-bit floats viewed as the integers that `simd` expects.
-
-    Inputs are marked read-only, because Numba would compile again for each mix of the two kinds.
-    """
-    if array is None:
-        return None
-    view = array.reshape(-1) if output else array.ravel()
-    if view.itemsize == 2:
-        view = view.view(np.int16 if view.dtype == np.float16 else np.uint16)
-    if not output:
-        view.flags.writeable = False
-    return view
 
 
 @functools.cache

@@ -1,140 +1,101 @@
-"""Runs one kernel on several threads.
+"""Runs one kernel on several threads, without Python's global lock.
 
-Every thread enters the same kernel and claims its tasks, stage by stage, from a shared board. The
-caller can finish alone, so helpers that are late, busy or lost in a fork cost speed and nothing
-else. Numba's own pools cannot promise that: one aborts in a forked child, another on concurrent
+The threads are the framework's OpenMP pool if it has one, and otherwise helpers of our own, which
+sleep between calls. Numba's pools would not do: one aborts in a forked child, another on concurrent
 calls, and OpenMP's idle threads spin on the cores that JAX and TensorFlow need next.
 """
 
 import os
-import queue
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from keras_norm.kernels.compiler import inline, subroutine
-
-Launcher = Callable[[Callable[[], None], int], None]
-"""`launch(work, threads)` calls `work()` here and on up to `threads - 1` other threads."""
+from keras_norm.kernels import native
+from keras_norm.kernels.compiler import kernel, subroutine
 
 ELEMENTS_PER_THREAD = 1 << 17  # Below this, waking a thread costs more than it saves.
 _CORES: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 _OPENMP_SETTING = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
 _OPENMP_LIMIT = int(_OPENMP_SETTING) if _OPENMP_SETTING.isdigit() else _CORES
-MAX_STAGES = 8
-# The board has a row for each stage. A kernel may leave a note there for later stages.
-_CLAIMED, _DONE, _SEATED, NOTE = range(4)
 
-_jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-_helpers: list[threading.Thread] = []
+# Each helper has a desk. Its job is free, reserved, the address of a closure's data once that is
+# offered, or that address plus 1 while the helper works on it.
+_JOB, _FUNCTION, _BELL, _RUNG = range(4)
+_FREE, _RESERVED = 0, 1
 
-
-def _forget_helpers() -> None:
-    global _jobs
-    _jobs = queue.SimpleQueue()
-    _helpers.clear()
+# CPython's portable locks serve as bells. They need no interpreter.
+_new_bell = types.ExternalFunction("PyThread_allocate_lock", types.intp())
+_await_bell = types.ExternalFunction("PyThread_acquire_lock", types.intc(types.intp, types.intc))
+_ring_bell = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
 
 
-if os.name == "posix":
-    os.register_at_fork(after_in_child=_forget_helpers)
+class Team(NamedTuple):
+    size: int
+    openmp: int  # The address of `GOMP_parallel`, or 0.
+    desks: np.ndarray
 
 
-def _serve() -> None:
+@kernel
+def _serve(desks: np.ndarray, own: int) -> None:
+    bell = _new_bell()
+    _await_bell(bell, 1)
+    desks[own, _BELL] = bell
+    native.replace(desks, own, _JOB, _RESERVED, _FREE)
     while True:
-        _jobs.get()()
-
-
-def launch_on_helpers(work: Callable[[], None], threads: int) -> None:
-    while len(_helpers) < threads - 1:
-        helper = threading.Thread(target=_serve, name="keras_norm", daemon=True)
-        _helpers.append(helper)
-        helper.start()
-    for _ in range(threads - 1):
-        _jobs.put(work)
-    work()
-
-
-class Team:
-    """The threads that one call may use.
-
-    Args:
-        elements: The size of the job.
-        limit: The framework's thread setting, or 0 if it has none.
-        launch: How to reach the other threads.
-    """
-
-    def __init__(self, elements: int, limit: int = 0, launch: Launcher = launch_on_helpers) -> None:
-        self.size = max(1, min(_CORES, limit or _OPENMP_LIMIT, elements // ELEMENTS_PER_THREAD))
-        self._launch = launch
-
-    def run(self, kernel: Callable[..., None], *args: Any) -> None:
-        board = np.zeros((MAX_STAGES, 8), np.int64)
-        if self.size == 1:
-            kernel(board, *args)
-            return
-        pending = [args]
-
-        def work() -> None:
-            for arguments in pending:
-                kernel(board, *arguments)
-
-        self._launch(work, self.size)
-        pending.clear()  # A helper that has not woken yet must not keep the tensors alive.
-
-
-@intrinsic
-def _add_atomically(_: Any, board: Any, stage: Any, column: Any, amount: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        array = context.make_array(board)(context, builder, args[0])
-        pointer = cgutils.get_item_pointer(context, builder, board, array, args[1:3])
-        return builder.atomic_rmw("add", pointer, args[3], "seq_cst")
-
-    return types.int64(board, types.intp, types.intp, types.int64), generate
-
-
-@intrinsic
-def _yield_core(_: Any) -> Any:
-    def generate(context: Any, builder: Any, *_: Any) -> None:
-        if os.name == "posix":
-            signature = ir.FunctionType(ir.IntType(32), [])
-            builder.call(
-                cgutils.get_or_insert_function(builder.module, signature, "sched_yield"), []
-            )
-
-    return types.none(), generate
+        _await_bell(bell, 1)
+        native.replace(desks, own, _RUNG, 1, 0)
+        job = native.add(desks, own, _JOB, 0)
+        if job > _RESERVED and native.replace(desks, own, _JOB, job, job + 1):
+            native.call(desks[own, _FUNCTION], (job,))
+            native.replace(desks, own, _JOB, job + 1, _FREE)
 
 
 @subroutine
-def _claim(board: np.ndarray, stage: int, tasks: int, finished: int) -> int:
-    _add_atomically(board, stage, _DONE, finished)
-    task = _add_atomically(board, stage, _CLAIMED, 1)
-    if task < tasks:
-        return task
-    while _add_atomically(board, stage, _DONE, 0) < tasks:
-        _yield_core()
-    return -1
+def run_together(team: Any, closure: tuple[int, int]) -> None:
+    """Call a `native.closure` here, and on those of the team's other threads that come in time."""
+    (size, openmp, desks), (function, job) = team, closure
+    if openmp and size > 1:
+        native.call(openmp, (function, job, np.uint32(size), np.uint32(0)))
+        return
+    for helper in range(size - 1):
+        if native.replace(desks, helper, _JOB, _FREE, _RESERVED):
+            desks[helper, _FUNCTION] = function
+            native.replace(desks, helper, _JOB, _RESERVED, job)
+            if native.replace(desks, helper, _RUNG, 0, 1):
+                _ring_bell(desks[helper, _BELL])
+    native.call(function, (job,))
+    for helper in range(size - 1):
+        native.replace(desks, helper, _JOB, job, _FREE)
+        while native.add(desks, helper, _JOB, 0) == job + 1:
+            native.yield_core()
 
 
-@inline
-def first_task(board: np.ndarray, stage: int, tasks: int) -> int:
-    """Claim a task of `stage`. Returns -1 once all of its tasks are done."""
-    return _claim(board, np.intp(stage), np.intp(tasks), np.intp(0))
+class _Helpers:
+    def __init__(self) -> None:
+        self.desks = np.zeros((_CORES, 8), np.int64)
+        self.desks[:, _JOB] = _RESERVED  # Until the helper has sat down.
+        self.started = 0
+        self.lock = threading.Lock()
+
+    def start(self, count: int) -> None:
+        with self.lock:
+            _serve.compile((numba.typeof(self.desks), types.intp))
+            for own in range(self.started, count):
+                threading.Thread(None, _serve, "keras_norm", (self.desks, own), daemon=True).start()
+                self.started += 1
 
 
-@inline
-def next_task(board: np.ndarray, stage: int, tasks: int) -> int:
-    """Report the task in hand as done, then act as `first_task`."""
-    return _claim(board, np.intp(stage), np.intp(tasks), np.intp(1))
+_helpers = _Helpers()
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
 
 
-@inline
-def take_seat(board: np.ndarray) -> int:
-    """A number below the team's size that no other thread of this call has."""
-    return _add_atomically(board, 0, _SEATED, 1)
+def assemble(elements: int, limit: int = 0, openmp: int = 0) -> Team:
+    """The team for a job of `elements`. `limit` is the framework's thread setting, or 0."""
+    size = max(1, min(_CORES, limit or _OPENMP_LIMIT, elements // ELEMENTS_PER_THREAD))
+    if not openmp and _helpers.started < size - 1:
+        _helpers.start(size - 1)
+    return Team(size, openmp, _helpers.desks)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from keras_norm.maths import Tensor
+from keras_norm.maths.arrays import namespace
 
 WARMUP_STEPS = 19
 WARMUP_OFF = -1.0
@@ -17,39 +18,43 @@ class Rule(NamedTuple):
     averaging: bool = False
 
 
-def updated(xp: Any, rule: Rule, statistics: Tensor, *state: Tensor) -> list[Tensor]:
-    """The next `state`: the layer's non-trainable weights. `xp` is NumPy or `keras.ops`."""
+def _schedule(rule: Rule, valid: Tensor, state: tuple[Tensor, ...]) -> tuple[Any, list[Tensor]]:
+    """A function from a momentum to the batch's weight, and the next counter if there is one."""
+    ops, count = namespace(valid), state[-1]
+    if rule.averaging:
+        total = rule.momentum * count + 1
+        return lambda _: 1 / total, [ops.where(ops.any(valid), total, count)]
+    if not rule.warmup:
+        return lambda momentum: 1 - momentum, []
+    fresh = ops.all(ops.logical_and(state[0] == 0, state[1] == 1))
+    warming = ops.logical_or(count > 0, ops.logical_and(count == 0, fresh))
+    least = ops.where(warming, WARMUP_STEPS / (count + WARMUP_STEPS), 0)
+    counter = ops.where(ops.any(valid), ops.where(warming, count + 1, WARMUP_OFF), count)
+    return lambda momentum: ops.maximum(least, 1 - momentum), [counter]
+
+
+def updated(rule: Rule, statistics: Tensor, *state: Tensor) -> list[Tensor]:
+    """The next `state`: the layer's non-trainable weights."""
+    ops = namespace(statistics)
     mean, variance = statistics[0] + statistics[1], statistics[2]
     # A mean that is not finite makes the variance NaN, and NaN fails the comparison.
-    valid = xp.logical_and(statistics[3] > 0, variance >= 0)
-    if rule.warmup:
-        step = state[-1]
-        fresh = xp.all(xp.logical_and(state[0] == 0, state[1] == 1))
-        warming = xp.logical_or(step > 0, xp.logical_and(step == 0, fresh))
-        least_weight = xp.where(warming, WARMUP_STEPS / (step + WARMUP_STEPS), 0)
-        counter = [xp.where(xp.any(valid), xp.where(warming, step + 1, WARMUP_OFF), step)]
-    elif rule.averaging:
-        total = rule.momentum * state[-1] + 1
-        counter = [xp.where(xp.any(valid), total, state[-1])]
-    else:
-        counter = []
+    valid = ops.logical_and(statistics[3] > 0, variance >= 0)
+    weight_for, counter = _schedule(rule, valid, state)
 
-    def follow(old: Tensor, new: Tensor, momentum: float) -> Tensor:
-        weight = xp.maximum(least_weight, 1 - momentum) if rule.warmup else 1 - momentum
-        weight = 1 / total if rule.averaging else weight
-        return xp.where(valid, old * (1 - weight) + new * weight, old)
+    def follow(momentum: float, *pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
+        weight = weight_for(momentum)
+        return [ops.where(valid, old * (1 - weight) + new * weight, old) for old, new in pairs]
 
-    moving_mean = follow(state[0], mean, rule.momentum)
     if rule.renorm_momentum is None:
-        return [moving_mean, follow(state[1], variance, rule.momentum), *counter]
-    deviation = xp.sqrt(variance + rule.epsilon)
-    moving_deviation = follow(state[2], deviation, rule.momentum)
-    moving_variance = xp.maximum(moving_deviation * moving_deviation - rule.epsilon, 0)
+        return follow(rule.momentum, (state[0], mean), (state[1], variance)) + counter
+    deviation = ops.sqrt(variance + rule.epsilon)
+    moving_mean, moving_deviation = follow(rule.momentum, (state[0], mean), (state[2], deviation))
+    moving_variance = ops.maximum(moving_deviation * moving_deviation - rule.epsilon, 0)
+    renorm = follow(rule.renorm_momentum, (state[3], mean), (state[4], deviation))
     return [
         moving_mean,
-        xp.where(valid, moving_variance, state[1]),
+        ops.where(valid, moving_variance, state[1]),
         moving_deviation,
-        follow(state[3], mean, rule.renorm_momentum),
-        follow(state[4], deviation, rule.renorm_momentum),
+        *renorm,
         *counter,
     ]

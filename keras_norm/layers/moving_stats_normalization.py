@@ -211,16 +211,16 @@ class MovingStatsNormalization(NormalizationLayer):
         return state if self.update_count is None else [*state, self.update_count]
 
     def _read(self, variable: keras.Variable) -> Tensor:
-        return tensors.cast(
-            tensors.as_tensor("weight", variable), working_dtype(self.compute_dtype)
-        )
+        dtype = working_dtype(self.compute_dtype)
+        return variable.value if variable.dtype == dtype else ops.cast(variable.value, dtype)
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
         x, reduced = self._floating(inputs), tuple(self._reduction_axes)
         masks = tensors.aligned_mask(mask, x, reduced)
-        shape, dtype = tuple(self.moving_mean.shape), working_dtype(self.compute_dtype)
-        gamma = self._read(self.gamma) if self.scale else ops.ones(shape, dtype)
-        beta = self._read(self.beta) if self.center else ops.zeros(shape, dtype)
+        gamma = (
+            self._read(self.gamma) if self.scale else ops.ones_like(self._read(self.moving_mean))
+        )
+        beta = self._read(self.beta) if self.center else ops.zeros_like(gamma)
         relu = self.activation is keras.activations.relu
         if training and self.trainable and not self.freeze_statistics:
             recomputing = backends.current().is_recomputing()

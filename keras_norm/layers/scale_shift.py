@@ -4,13 +4,13 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_norm import arguments, axes
 from keras_norm.layers.base import NormalizationLayer, weight_objects
 from keras_norm.maths import Tensor, dtype_of
+from keras_norm.maths.reduction import align
 from keras_norm.ops import tensors
-from keras_norm.ops.scale import checked_operand, scale_shift, stays_integer
+from keras_norm.ops.scale import apply_checked, checked_operand, stays_integer
 
 
 def _setting(name: str, value: Any) -> bool | int | float:
@@ -84,6 +84,8 @@ class ScaleShift(NormalizationLayer):
         )
         self.gamma: keras.Variable | None = None
         self.beta: keras.Variable | None = None
+        self._gamma_lacks: axes.Axes = ()
+        self._beta_lacks: axes.Axes = ()
 
     def _weight_axes(self, name: str, input_shape: Any) -> axes.Axes:
         value = getattr(self, name)
@@ -105,6 +107,7 @@ class ScaleShift(NormalizationLayer):
         }
         for weight, name in learned:
             setattr(self, weight, self._add_trainable(weight, shapes[name]))
+            setattr(self, f"_{weight}_lacks", axes.complement(varying[name], len(input_shape)))
         sizes = {axis: input_shape[axis] for along in varying.values() for axis in along}
         if sizes:
             self.input_spec = keras.InputSpec(ndim=len(input_shape), axes=sizes)
@@ -113,19 +116,18 @@ class ScaleShift(NormalizationLayer):
         setting = getattr(self, name)
         if setting is not True:
             return checked_operand(
-                name, setting if given is None and setting is not False else given, inputs.shape
+                name, setting if given is None and setting is not False else given, inputs
             )
         if given is not None:
             raise ValueError(
                 f"Layer '{self.name}' learns its {name}, so it takes none at call time. Create it "
                 f"with `{name}=False`. Received: {name}={given!r}"
             )
-        weight, axis = (self.gamma, self.axis) if name == "scale" else (self.beta, self.shift_axis)
-        value, rank = tensors.as_tensor(name, weight), len(inputs.shape)
-        varying = axes.resolve(name, axis, inputs.shape)
-        if varying == tuple(range(rank - len(varying), rank)):
-            return value
-        return ops.expand_dims(value, axes.complement(varying, rank))
+        weight, missing = (
+            (self.gamma, self._gamma_lacks) if name == "scale" else (self.beta, self._beta_lacks)
+        )
+        assert weight is not None
+        return align(weight.value, missing)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         def keep_int64(value: Any) -> Any:  # Keras would cut it to 32 bits.
@@ -148,10 +150,6 @@ class ScaleShift(NormalizationLayer):
     def call(self, inputs: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
         operands = self._operand("scale", scale, inputs), self._operand("shift", shift, inputs)
         exact = stays_integer(inputs, *operands)
-        outputs = scale_shift(
-            inputs if exact else self._floating(inputs),
-            *operands,
-            shift_first=self.shift_first,
-            implementation=self.implementation,
-        )
+        x = inputs if exact else self._floating(inputs)
+        outputs = apply_checked(x, *operands, self.shift_first, self.implementation)
         return outputs if exact else tensors.cast(outputs, self.compute_dtype)

@@ -6,11 +6,14 @@ A scalar zero is always the integer: Keras converts 0.0 in a way that `torch.com
 from typing import Any
 
 import keras
+import numpy as np
 
 Tensor = Any
 
 
 def dtype_of(x: Tensor) -> str:
+    if type(x) is np.ndarray and x.dtype == np.float32:  # NumPy is slow to spell out a dtype.
+        return "float32"
     return keras.backend.standardize_dtype(x.dtype)
 
 

@@ -2,16 +2,16 @@
 
 import math
 
-from keras import ops
-
 from keras_norm.axes import Axes
 from keras_norm.maths import Tensor
+from keras_norm.maths.arrays import namespace
 from keras_norm.maths.reduction import align, spread, total
 from keras_norm.maths.statistics import measure, rows
 
 
 def _centre(x: Tensor, centre: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """`x - centre`, and where it is usable: everywhere but at masked values that are not finite."""
+    ops = namespace(x)
     x = ops.cast(x, centre.dtype)
     if mask is None:
         return x - centre, None
@@ -20,12 +20,14 @@ def _centre(x: Tensor, centre: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _zero_outside(keep: Tensor, values: Tensor) -> Tensor:
+    ops = namespace(values)
     return values if keep is None else ops.where(keep, values, 0)
 
 
 def _transform(
     x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor, mask: Tensor, relu: bool
 ) -> Tensor:
+    ops = namespace(x)
     centred, usable = _centre(x, centre, mask)
     y = centred * scale + shift
     return ops.cast(_zero_outside(usable, ops.relu(y) if relu else y), x.dtype)
@@ -44,6 +46,7 @@ def normalize(
     relu: bool,
 ) -> Tensor:
     """Normalize with the given statistics."""
+    ops = namespace(x)
     scale = gamma * ops.rsqrt(variance + epsilon)
     aligned = align(mean, reduced), align(scale, reduced), align(beta, reduced)
     return _transform(x, *aligned, mask, relu)
@@ -53,6 +56,7 @@ def coefficients(
     statistics: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     """The scale and shift that normalize `x - pivot`."""
+    ops = namespace(statistics)
     scale = gamma * ops.rsqrt(statistics[2] + epsilon)
     return scale, beta - statistics[1] * scale
 
@@ -68,6 +72,7 @@ def batch_norm(
     relu: bool,
 ) -> tuple[Tensor, Tensor]:
     """Normalize with the batch's own statistics. Returns those too, without gradients."""
+    ops = namespace(x)
     statistics = measure(x, mask, reduced=reduced)
     scale, shift = coefficients(statistics, gamma, beta, epsilon)
     statistics = ops.stop_gradient(statistics)
@@ -85,6 +90,7 @@ def _pull_back(
     relu: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Through `_transform`: the centred input, and the gradients of x, the scale and the shift."""
+    ops = namespace(dy)
     centre, scale, shift = (align(vector, reduced) for vector in vectors)
     centred, usable = _centre(x, centre, mask)
     dy = _zero_outside(usable, ops.cast(dy, scale.dtype))
@@ -106,6 +112,7 @@ def normalize_gradients(
     epsilon: float,
     relu: bool,
 ) -> tuple[Tensor, ...]:
+    ops = namespace(dy)
     inverse_deviation = ops.rsqrt(variance + epsilon)
     scale = gamma * inverse_deviation
     _, dx, dscale, dbeta = _pull_back(dy, x, (mean, scale, beta), mask, reduced, relu)
@@ -127,6 +134,7 @@ def batch_norm_gradients(
     relu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, gamma and beta in closed form, for first-order use only."""
+    ops = namespace(dy)
     pivot, offset, variance, count = rows(statistics)
     scale, shift = coefficients(statistics, gamma, beta, epsilon)
     centred, dx, dscale, dbeta = _pull_back(dy, x, (pivot, scale, shift), mask, reduced, relu)
@@ -150,6 +158,7 @@ def renormalize(
     clipping: tuple[float, float, float],
 ) -> tuple[Tensor, Tensor]:
     """Gamma and beta with batch renormalization's correction toward `mean` and `deviation`."""
+    ops = namespace(statistics)
     pivot, offset, variance, _ = rows(ops.stop_gradient(statistics))
     rmin, rmax, dmax = (limit or 0 for limit in clipping)
     deviation = ops.maximum(deviation, math.sqrt(epsilon) or 0)

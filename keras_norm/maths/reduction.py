@@ -1,17 +1,18 @@
 """Sums over the reduced axes that keep their digits, and the broadcast that undoes them."""
 
 import keras
-from keras import ops
 
 from keras_norm.axes import Axes
 from keras_norm.maths import Tensor, dtype_of
+from keras_norm.maths.arrays import NUMPY, namespace
 
 _LONGEST_FLOAT32_SUM = 1024
 
 
 def _long_axes(x: Tensor, reduced: Axes) -> Axes:
     """The axes to add up in float64, on the backends that add one value after another."""
-    if keras.backend.backend() not in ("tensorflow", "numpy") or dtype_of(x) == "float64":
+    in_sequence = namespace(x) is NUMPY or keras.backend.backend() == "tensorflow"
+    if not in_sequence or dtype_of(x) == "float64":
         return ()
     terms, long_axes = 1, []
     for axis in reduced:
@@ -25,6 +26,7 @@ def _long_axes(x: Tensor, reduced: Axes) -> Axes:
 
 def total(x: Tensor, reduced: Axes) -> Tensor:
     """The sum of `x` for each feature."""
+    ops = namespace(x)
     long_axes = _long_axes(x, reduced)
     if not long_axes:
         return ops.sum(x, axis=reduced) if reduced else x
@@ -35,6 +37,7 @@ def total(x: Tensor, reduced: Axes) -> Tensor:
 
 def align(values: Tensor, reduced: Axes) -> Tensor:
     """Per-feature `values` in a shape that broadcasts against the input."""
+    ops = namespace(values)
     for leading, axis in enumerate(reduced):
         if axis != leading:
             return ops.expand_dims(values, reduced)
@@ -43,7 +46,8 @@ def align(values: Tensor, reduced: Axes) -> Tensor:
 
 def spread(values: Tensor, x: Tensor, reduced: Axes) -> Tensor:
     """As `align`, written so that automatic differentiation sums as carefully as `total`."""
-    long_axes = _long_axes(x, reduced)
+    ops = namespace(values)
+    long_axes = () if ops is NUMPY else _long_axes(x, reduced)
     if not long_axes:
         return align(values, reduced)
     shape = [1 if a in reduced and a not in long_axes else n for a, n in enumerate(ops.shape(x))]

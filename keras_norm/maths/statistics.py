@@ -10,10 +10,9 @@ Statistics travel as one tensor of shape `(4, *kept dimensions)`, with these row
 
 import math
 
-from keras import ops
-
 from keras_norm.axes import Axes
 from keras_norm.maths import Tensor, dtype_of, working_dtype
+from keras_norm.maths.arrays import namespace
 from keras_norm.maths.reduction import align, total
 
 
@@ -22,12 +21,14 @@ def rows(statistics: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def _rounded(value: Tensor) -> Tensor:
-    """`value`, hidden from compilers that would fuse its last product into only some of its uses."""
+    """`value`, hidden from compilers that would fuse its last product into only some uses."""
+    ops = namespace(value)
     return ops.where(ops.abs(value) < math.inf, value, math.nan)
 
 
 def _pack(pivot: Tensor, offset: Tensor, squares: Tensor, count: Tensor, divisor: Tensor) -> Tensor:
     """From a rough pivot, the mean's offset from it, and the sum of squares around it."""
+    ops = namespace(pivot)
     variance = squares / divisor - offset * offset
     variance = ops.where(squares < math.inf, ops.where(variance < 0, 0, variance), math.nan)
     nearest = pivot + _rounded(ops.stop_gradient(offset))
@@ -40,6 +41,7 @@ def _pack(pivot: Tensor, offset: Tensor, squares: Tensor, count: Tensor, divisor
 
 def measure(x: Tensor, mask: Tensor = None, *, reduced: Axes) -> Tensor:
     """The statistics of `x` where the full-rank `mask` is true."""
+    ops = namespace(x)
     dtype, shape = working_dtype(dtype_of(x)), ops.shape(x)
     x = ops.cast(x, dtype)
     if mask is None:
@@ -65,6 +67,7 @@ def measure(x: Tensor, mask: Tensor = None, *, reduced: Axes) -> Tensor:
 
 def pool(statistics: Tensor, axis: int) -> Tensor:
     """The statistics of the union of the sets that lie along kept axis `axis`."""
+    ops = namespace(statistics)
     pivots, offsets, variances, counts = rows(statistics)
     count = ops.sum(counts, axis)
     divisor = ops.maximum(count, 1.0)
@@ -77,6 +80,7 @@ def pool(statistics: Tensor, axis: int) -> Tensor:
 
 def average(statistics: Tensor) -> Tensor:
     """The size-weighted average of the sets that lie along the first kept axis."""
+    ops = namespace(statistics)
     pivots, offsets, variances, counts = rows(statistics)
     count = ops.sum(counts, 0)
     weights = counts / ops.maximum(count, 1.0)
@@ -84,5 +88,6 @@ def average(statistics: Tensor) -> Tensor:
 
 
 def unbias(statistics: Tensor) -> Tensor:
+    ops = namespace(statistics)
     pivot, offset, variance, count = rows(statistics)
     return ops.stack([pivot, offset, variance * (count / ops.maximum(count - 1, 1.0)), count])

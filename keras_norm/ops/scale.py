@@ -14,8 +14,8 @@ from keras_norm.ops import tensors
 _EXACT_DTYPES = ("uint8", "int8", "int16", "int32", "int64")
 
 
-def checked_operand(name: str, value: Any, shape: Any) -> Any:
-    """None, a Python number, or a tensor that broadcasts to `shape`."""
+def checked_operand(name: str, value: Any, x: Tensor) -> Any:
+    """None, a Python number, or a tensor that broadcasts to `x`."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, (bool, str)):
@@ -24,14 +24,19 @@ def checked_operand(name: str, value: Any, shape: Any) -> Any:
         return value
     value = tensors.as_tensor(name, value)
     tensors.float_dtype(name, value)
-    own, target = axes.static_shape(value.shape), axes.static_shape(shape)
+    own, target = axes.static_shape(value.shape), axes.static_shape(x.shape)
     if not axes.broadcasts(own, target):
         raise ValueError(
             f"Argument `{name}` must broadcast to the input without enlarging it. Axes align from "
             f"the last, so give it a 1 along each axis it lacks. Received: {name} shape {own}, "
             f"input shape {target}"
         )
-    return value
+    varying = [axis for axis in range(-len(own), 0) if own[axis] != 1]
+    if tensors.is_symbolic(x, value) or all(None not in (own[a], target[a]) for a in varying):
+        return value
+    # Tracing left sizes unknown. This fails when it runs, if the operand is too large.
+    sizes = ops.shape(x)
+    return ops.broadcast_to(value, [sizes[a] if a in varying else 1 for a in range(-len(own), 0)])
 
 
 def stays_integer(x: Tensor, *operands: Any) -> bool:
@@ -49,19 +54,7 @@ def _in_dtype(operand: Any, dtype: str) -> Tensor:
         return ops.convert_to_tensor(operand, dtype)
     if isinstance(operand, (int, float)):
         return ops.convert_to_tensor(float(operand) or 0, dtype)
-    return tensors.cast(operand, dtype)
-
-
-def _never_enlarging(operand: Tensor, x: Tensor) -> Tensor:
-    """Where tracing leaves sizes unknown, make an operand that is too large fail when it runs."""
-    own, shape = axes.static_shape(operand.shape), axes.static_shape(x.shape)
-    trailing = range(len(shape) - len(own), len(shape))
-    if all(m == 1 or None not in (m, shape[a]) for m, a in zip(own, trailing, strict=True)):
-        return operand
-    sizes = ops.shape(x)
-    return ops.broadcast_to(
-        operand, [1 if m == 1 else sizes[a] for m, a in zip(own, trailing, strict=True)]
-    )
+    return None if operand is None else tensors.cast(operand, dtype)
 
 
 def scale_shift(
@@ -86,25 +79,29 @@ def scale_shift(
         both operands are integers. Otherwise they become Keras's default float.
     """
     shift_first = arguments.flag("shift_first", shift_first)
-    backend = backends.choose(arguments.implementation(implementation))
+    implementation = arguments.implementation(implementation)
     x = tensors.as_tensor("x", x)
     given = {"scale": scale, "shift": shift}
     scale, shift = (
-        checked_operand("scale", scale, x.shape),
-        checked_operand("shift", shift, x.shape),
+        checked_operand("scale", scale, x),
+        checked_operand("shift", shift, x),
     )
     exact = stays_integer(x, scale, shift)
     dtype = dtype_of(x) if exact else tensors.float_dtype("x", x)
     if tensors.is_symbolic(x, scale, shift):
         options = {"shift_first": shift_first, "implementation": implementation}
         return tensors.symbolic_call("scale_shift", [(x.shape, dtype)], x=x, **given, **options)
-    x = tensors.cast(x, dtype)
-    scale, shift = (
-        None
-        if value is None
-        else _never_enlarging(_in_dtype(value, dtype if exact else working_dtype(dtype)), x)
-        for value in (scale, shift)
-    )
+    return apply_checked(tensors.cast(x, dtype), scale, shift, shift_first, implementation)
+
+
+def apply_checked(
+    x: Tensor, scale: Any, shift: Any, shift_first: bool, implementation: str
+) -> Tensor:
+    """`scale_shift` of checked operands, and of an `x` that has the result's dtype."""
+    dtype = dtype_of(x)
+    exact = dtype in _EXACT_DTYPES
+    dtype = dtype if exact else working_dtype(dtype)
+    scale, shift = _in_dtype(scale, dtype), _in_dtype(shift, dtype)
     if exact or scale is None or shift is None:
         return maths.scale_shift(x, scale, shift, shift_first=shift_first)
-    return backend.run(ScaleShift(shift_first), x, scale, shift)[0]
+    return backends.choose(implementation).run(ScaleShift(shift_first), x, scale, shift)[0]

@@ -111,7 +111,7 @@ def on_jax():
             for actual, value in zip(call(*data), wanted, strict=True):
                 assert_close(actual, value)
 
-    large = normal(_rng, (4096, 32))
+    large = normal(_rng, (32768, 32))
     sharded = jax.device_put(large, jax.NamedSharding(mesh, batch))
     truth = reference.batch_norm(large, np.ones(32), np.zeros(32), (0,))
     assert_close(keras_norm.ops.batch_norm(sharded), truth)

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from keras_norm.kernels import batch_norm, cross_map
-from keras_norm.kernels.team import Team
+from keras_norm.kernels.team import assemble
 from tests import reference
 from tests.support import assert_close, normal
 
@@ -18,9 +18,7 @@ shapes = st.lists(lengths, min_size=1, max_size=5).filter(lambda s: np.prod(s, d
 
 
 def team_of(size):
-    team = Team(0)
-    team.size = size
-    return team
+    return assemble(2**40, size)
 
 
 def guarded(shape, dtype="float32"):
@@ -65,6 +63,8 @@ def test_batch_norm(shape, axes, masked, threads):
     st.integers(1, 5),
 )
 @example([2, 33, 1100], 1, (2, 2), 0.75, 3)
+@example([2, 7, 64], 1, (0, 3), 0.75, 2)
+@example([30000, 3], 1, (2, 2), 0.75, 2)
 def test_cross_map_norm(shape, axis, window, beta, threads):
     x, dy = normal(np.random.default_rng(0), shape, shape)
     rule = {"window": window, "alpha": 0.7, "beta": beta, "k": 0.5, "axes": (axis % len(shape),)}
@@ -79,14 +79,14 @@ def test_cross_map_norm(shape, axis, window, beta, threads):
     assert_close(dx, reference.cross_map_norm_gradient(dy, x, **rule))
 
 
-@pytest.mark.parametrize("beta", [0.1, 0.6, 1.7, -0.4])
+@pytest.mark.parametrize("beta", [0.1, 0.6, 0.75, 1.7, -0.4])
 def test_any_power_is_accurate_over_the_whole_range(beta):
     x = np.geomspace(1e-8, 1e8, 10001, dtype="float32")[:, None]
     y, rule = (
         np.empty_like(x),
         {"window": (0, 0), "alpha": 1, "beta": beta, "k": 1e-12, "axes": (1,)},
     )
-    cross_map.cross_map_norm(Team(0), [y], x, **rule)
+    cross_map.cross_map_norm(assemble(0), [y], x, **rule)
     np.testing.assert_allclose(y, reference.cross_map_norm(x, **rule), rtol=2e-5)
 
 
@@ -95,7 +95,7 @@ def test_every_16_bit_float_is_read_and_rounded_as_numpy_does(dtype):
     x = np.arange(2**16, dtype="uint16").view(dtype)
     y = np.empty_like(x)
     batch_norm.scale_shift(
-        Team(0), [y], x, np.array(1.25, "f"), np.array(0, "f"), shift_first=False
+        assemble(0), [y], x, np.array(1.25, "f"), np.array(0, "f"), shift_first=False
     )
     with np.errstate(all="ignore"):
         expected = (x.astype("float32") * np.float32(1.25)).astype(dtype)

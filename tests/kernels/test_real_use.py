@@ -75,16 +75,14 @@ print(child.exitcode)
 def test_pytorchs_thread_setting_is_followed_and_left_alone(rng, monkeypatch):
     import torch
 
-    from keras_norm.kernels.team import Team
+    from keras_norm.kernels import team
 
-    sizes, run, before = [], Team.run, torch.get_num_threads()
-    monkeypatch.setattr(
-        Team, "run", lambda team, *args: sizes.append(team.size) or run(team, *args)
-    )
+    teams, assemble, before = [], team.assemble, torch.get_num_threads()
+    monkeypatch.setattr(team, "assemble", lambda *args: teams.append(assemble(*args)) or teams[-1])
     torch.set_num_threads(1)
     try:
         ops.batch_norm(normal(rng, SHAPE))
-        assert (sizes, torch.get_num_threads()) == ([1], 1)
+        assert ([t.size for t in teams], torch.get_num_threads()) == ([1], 1)
     finally:
         torch.set_num_threads(before)
 
@@ -97,7 +95,7 @@ def test_pytorchs_thread_setting_is_followed_and_left_alone(rng, monkeypatch):
 def test_thread_settings_in_the_environment(environment, expected, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     program = (
-        "from keras_norm.kernels.team import Team; print(Team(10**9).size, Team(10**9, 2).size)"
+        "from keras_norm.kernels.team import assemble as a; print(a(10**9).size, a(10**9, 2).size)"
     )
     assert run_python("-c", program, **environment).split() == [str(expected), "2"]
 
@@ -121,3 +119,19 @@ def test_a_read_only_installation(tmp_path, writable_home):
     printed = run_python("-c", program, cwd=tmp_path, XDG_CACHE_HOME=str(cache), NUMBA_CACHE_DIR="")
     assert str(tmp_path) in printed
     assert bool(list(tmp_path.rglob("*.nbc"))) == writable_home
+
+
+@pytest.mark.backends("numpy")
+def test_more_threads_than_cores_and_several_callers():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+from keras_norm.kernels import batch_norm, team
+def work(i):
+    y, ones = np.empty_like(x), np.ones(32, "float32")
+    outputs = y, np.empty((4, 32), "float32")
+    options = dict(reduced=(0, 1), epsilon=1e-3, relu=False)
+    batch_norm.batch_norm(team.assemble(2**40), outputs, x + i, ones, 0 * ones, **options)
+    assert_close(y, reference.batch_norm(x + i, ones, 0 * ones, (0, 1)))
+print(len(list(ThreadPoolExecutor(3).map(work, range(90)))))
+"""
+    assert run_python("-c", PREAMBLE.format("") + program, NUMBA_NUM_THREADS="9").split() == ["90"]

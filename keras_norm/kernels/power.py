@@ -1,0 +1,44 @@
+"""Powers of vectors, to float32's precision."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_norm.kernels import simd
+from keras_norm.kernels.compiler import inline
+from keras_norm.kernels.simd import multiply_add, where
+
+Vector = Any
+
+
+@inline
+def _any_power(base: Vector, power: float) -> Vector:
+    """`base ** power` as 2 ** (power * log2(base)), by series that reach float32's precision."""
+    twos = simd.exponent(base * math.sqrt(2))
+    mantissa = base * simd.two_to_the(1 - twos) * 0.5
+    z = (mantissa - 1) / (mantissa + 1)
+    series = simd.fill(1 / 9)
+    for coefficient in (1 / 7, 1 / 5, 1 / 3, 1.0):
+        series = multiply_add(series, z * z, coefficient)
+    logarithm = where(np.inf <= base, 1e30, multiply_add(z * series, 2 / math.log(2), twos)) * power
+    logarithm = where(logarithm < -127, -127, where(logarithm > 128, 128, logarithm))
+    whole = simd.floor(logarithm + 0.5)
+    rest = (logarithm - whole) * math.log(2)
+    series = simd.fill(1 / 5040)
+    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = multiply_add(series, rest, coefficient)
+    return series * simd.two_to_the(whole)
+
+
+@inline
+def inverse_power(base: Vector, beta: float) -> Vector:
+    """`base ** -beta` of positive, normal numbers."""
+    if beta == 0.75:
+        root = simd.sqrt(base)
+        return 1 / (root * simd.sqrt(root))
+    if beta == 0.5:
+        return simd.sqrt(1 / base)
+    if beta == 1:
+        return 1 / base
+    return _any_power(base, -beta)
