@@ -1,8 +1,6 @@
 """Normalization layers for Keras 3, on every backend."""
 
-import keras
-
-from keras_norm import callbacks, fisher, ops, port
+from keras_norm import callbacks, fisher, ops, port, saving
 from keras_norm.layers import CrossMapNormalization, MovingStatsNormalization, ScaleShift
 from keras_norm.ops.replicas import unreplicated
 from keras_norm.tools import convert, diagnose, fold, recalibrate
@@ -26,14 +24,10 @@ __all__ = [
 ]
 
 
-# Now, because a user may clear Keras's registry.
-_REGISTERED = {
-    name: registered
-    for name, registered in keras.saving.get_custom_objects().items()
-    if name.startswith("keras_norm>")
-}
+saving.register_optimizers()
+_CLASSES = saving.registered_classes()  # Now, because a user may clear Keras's registry.
 
 
 def custom_objects() -> dict[str, type]:
     """The saveable classes by name, for `keras.saving.load_model(custom_objects=...)`."""
-    return {**_REGISTERED, **{cls.__name__: cls for cls in _REGISTERED.values()}}
+    return dict(_CLASSES)

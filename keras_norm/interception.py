@@ -1,4 +1,4 @@
-"""Watches or changes the calls of chosen layers, inside any kind of model."""
+"""Finds the layers inside any kind of model, and watches or changes their calls."""
 
 import contextlib
 import functools
@@ -6,6 +6,33 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+
+
+def layer_paths(model: keras.Layer) -> dict[keras.Layer, str]:
+    """`model` and every layer inside it, with names such as `backbone/bn1`."""
+    paths = {model: model.name}
+
+    def visit(parent: keras.Layer, prefix: str) -> None:
+        for layer in parent._layers:
+            if layer not in paths:
+                paths[layer] = prefix + layer.name
+                visit(layer, f"{paths[layer]}/")
+
+    visit(model, "")
+    return paths
+
+
+@contextlib.contextmanager
+def replaced(layer: keras.Layer, name: str, value: Any) -> Iterator[None]:
+    """An attribute swapped through `__dict__`, so that no framework tracks it."""
+    attributes = vars(layer)
+    with contextlib.ExitStack() as stack:
+        if name in attributes:
+            stack.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            stack.callback(attributes.pop, name)
+        attributes[name] = value
+        yield
 
 
 @contextlib.contextmanager
@@ -16,12 +43,8 @@ def intercept(layers: Iterable[keras.Layer], interceptor: Callable[..., Any]) ->
     """
     with contextlib.ExitStack() as stack:
         for layer in layers:
-            # Through `__dict__`, so that no framework tracks or saves the replacement.
-            attributes = vars(layer)
-            if "call" in attributes:
-                stack.callback(attributes.__setitem__, "call", attributes["call"])
-            else:
-                stack.callback(attributes.pop, "call")
-            replacement = functools.partial(interceptor, layer, layer.call)
-            attributes["call"] = functools.update_wrapper(replacement, layer.call)
+            call = functools.update_wrapper(
+                functools.partial(interceptor, layer, layer.call), layer.call
+            )
+            stack.enter_context(replaced(layer, "call", call))
         yield

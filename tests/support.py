@@ -18,6 +18,11 @@ def array(tensor):
     return np.asarray(ops.convert_to_numpy(tensor)).astype("float64")
 
 
+def on_cpu():
+    """Kernels serve no other device."""
+    return "cpu" in str(ops.zeros(()).device).lower()
+
+
 def dtype_of(tensor):
     return keras.backend.standardize_dtype(tensor.dtype)
 

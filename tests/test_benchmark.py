@@ -7,6 +7,7 @@ import pytest
 
 from keras_norm.benchmark import __main__ as benchmark
 from keras_norm.benchmark import cases, chart, contenders, layers
+from tests.support import on_cpu
 
 
 def test_tables_json_and_chart(monkeypatch, tmp_path, capsys):
@@ -24,7 +25,7 @@ def test_tables_json_and_chart(monkeypatch, tmp_path, capsys):
     rows = json.loads(results.read_text())["suites"]["training"]
     ours = [row for row in rows if row["contender"] == contenders.OURS]
     assert [(row["path"], row["ratio"]) for row in ours] == [
-        ("kernel", 1),
+        ("kernel" if on_cpu() else "framework", 1),
         ("framework", 1),
         ("framework", 1),
     ]

@@ -119,14 +119,14 @@ batching.primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, _lower)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(operation: Operation, as_primitive: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
     if as_primitive:
         return tuple(_primitive.bind(*inputs, step=Step(operation)))
     return operation.forward(*inputs)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _run_small(function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
     return function(options, *tensors)
 

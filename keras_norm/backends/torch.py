@@ -77,7 +77,7 @@ def _choose(operation: Operation, inputs: Sequence[Tensor]) -> Callable[..., Seq
     return _by_torch
 
 
-def _suits_addcmul(x: Tensor, scale: Tensor, shift: Tensor, recording: bool) -> bool:
+def _suits_addcmul(recording: bool, x: Tensor, scale: Tensor, shift: Tensor) -> bool:
     """It is one pass too, and starts sooner. Its backward pass is slower than the kernel's."""
     alike = x.dtype == scale.dtype and x.device == scale.device == shift.device
     return alike and (not recording or x.numel() < _SCALE_THEN_SHIFT.threshold())
@@ -139,7 +139,7 @@ class Adapter(Backend):
         if _is_transformed():
             return super().run(operation, *inputs)
         recording = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
-        if operation == _SCALE_THEN_SHIFT and _suits_addcmul(*inputs, recording=recording):
+        if operation == _SCALE_THEN_SHIFT and _suits_addcmul(recording, *inputs):
             return (torch.addcmul(inputs[2], inputs[0], inputs[1]),)
         execute = _choose(operation, inputs)
         if execute is _by_torch and (operation.elementwise or not recording):

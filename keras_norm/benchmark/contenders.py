@@ -113,7 +113,9 @@ def _flax_batch_norm(case: Case, axis: int) -> Subject:
             updated.append(new)
         return jax.nn.relu(x) if case.relu else x, updated
 
-    return Subject(apply, *([variables[name]] * case.depth for name in ("params", "batch_stats")))
+    return Subject(
+        apply, [variables["params"]] * case.depth, [variables["batch_stats"]] * case.depth
+    )
 
 
 def cross_map_peer(axis: int) -> tuple[str, Subject]:

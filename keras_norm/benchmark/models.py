@@ -99,14 +99,14 @@ def _without_normalization(layer: keras.Layer) -> keras.Layer:
 
 def _application(name: str, training: bool) -> Contest:
     stock = getattr(keras.applications, name)(weights=None, input_shape=(128, 128, 3), classes=10)
-    x, y = _random(16, 128, 128, 3), np.arange(16) % 10
+    x, y = _random(8, 128, 128, 3), np.arange(8)
     models = {OURS: keras_norm.convert(stock), STOCK: stock}
     if not training:
-        models["folded"] = keras_norm.fold(stock, verbose=0)
+        models["folded"] = keras_norm.fold(stock, verbose=False)
     _check_predictions(models, x)
     if not training:
         runs = {key: functools.partial(model.predict_on_batch, x) for key, model in models.items()}
-        return Contest(f"{name}, predict", "16x128x128x3", runs)
+        return Contest(f"{name}, predict", "8x128x128x3", runs)
     bare = keras.models.clone_model(stock, clone_function=_without_normalization)
     for layer in bare.layers:  # Without normalization the signal would fade into slow subnormals.
         for kernel in (w for w in layer.weights if w.name == "kernel" and len(w.shape) == 4):
@@ -117,7 +117,7 @@ def _application(name: str, training: bool) -> Contest:
     for model in models.values():
         model.compile(keras.optimizers.SGD(1e-6), "sparse_categorical_crossentropy")
     runs = {key: functools.partial(model.train_on_batch, x, y) for key, model in models.items()}
-    return Contest(f"{name}, training step", "16x128x128x3", runs)
+    return Contest(f"{name}, training step", "8x128x128x3", runs)
 
 
 def applications() -> Iterator[Maker]:

@@ -28,7 +28,8 @@ def environment() -> dict[str, Any]:
 
 def summarize(rows: Iterable[Row]) -> list[Row]:
     """For each group and peer, its time over ours."""
-    ratios, ours = collections.defaultdict(list), {}
+    ratios = collections.defaultdict(list)
+    ours: dict[str, str] = {}
     for row in rows:
         if "ratio" in row and ours.setdefault(row["group"], row["contender"]) != row["contender"]:
             ratios[row["group"], row["contender"]].append(row["ratio"])

@@ -4,6 +4,7 @@ import gc
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,11 +21,13 @@ def seconds(rows):
     keras.ops.convert_to_numpy(keras.ops.grad(keras_norm.ops.batch_norm)(x))
     return time.perf_counter() - start
 seconds(2)
-print(seconds(8192) - seconds(8193))
+print(seconds(32768) - seconds(32769))
 """
 
 
 def _resident(field: str) -> int:
+    gc.collect()
+    time.sleep(0.2)  # JAX frees in the background.
     found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
     assert found is not None
     return int(found[1]) * 1024
@@ -42,7 +45,6 @@ def memory() -> Iterator[Row]:
             )
             run()
             frameworks.record(subject, x)[2](dy)
-            gc.collect()
             before = _resident("VmRSS")
             Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
             run()

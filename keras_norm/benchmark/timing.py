@@ -34,7 +34,8 @@ def check_agreement(name: str, actual: Any, expected: Any, tolerance: float) -> 
 
 
 def _path(run: Callable[[], Any]) -> str:
-    served, run_kernel = [], Step.run_kernel
+    served: list[None] = []
+    run_kernel = Step.run_kernel
     with mock.patch.object(Step, "run_kernel", lambda *args: served.append(run_kernel(*args))):
         run()
     return "kernel" if served else "framework"

@@ -12,6 +12,7 @@ from keras_norm import axes, backends
 from keras_norm.fisher import capture, noise, outputs, sites
 from keras_norm.fisher.blocks import Block, on_host, second_moment
 from keras_norm.fisher.scores import FAULTS, Score
+from keras_norm.interception import layer_paths
 from keras_norm.maths import Tensor, working_dtype
 
 _PASSES_BETWEEN_FLUSHES = 256  # Longer float32 sums would lose digits.
@@ -41,7 +42,7 @@ class Accumulator:
         self, model: keras.Layer, layers: dict[str, keras.Layer], settings: Settings
     ) -> None:
         self.layers, self.settings = layers, settings
-        self._everything = [layer for _, layer in sites.walk(model)]
+        self._everything = list(layer_paths(model))
         self._variables = list(model.variables)
         self._reader = outputs.MaskReader()
         self._independent = False  # Whether a batch has shown that examples do not mix.

@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_norm import axes
 from keras_norm.fisher.sites import weights_of
-from keras_norm.interception import intercept
+from keras_norm.interception import intercept, replaced
 from keras_norm.layers import MovingStatsNormalization, ScaleShift
 from keras_norm.maths import Tensor, dtype_of, working_dtype
 from keras_norm.maths.batch_norm import normalize
@@ -106,19 +106,6 @@ def _stock(
         axis = range(-len(layer.scale.shape), 0)  # There Keras scales the last axes regardless.
     weights = {name: _probed(layer, probes, name, axis, x) for name in probes}
     return scale_shift(x, weights.get("gamma"), weights.get("beta"), implementation="portable")
-
-
-@contextlib.contextmanager
-def replaced(layer: keras.Layer, name: str, value: Any) -> Iterator[None]:
-    """An attribute swapped through `__dict__`, so that no framework tracks it."""
-    attributes = vars(layer)
-    with contextlib.ExitStack() as stack:
-        if name in attributes:
-            stack.callback(attributes.__setitem__, name, attributes[name])
-        else:
-            stack.callback(attributes.pop, name)
-        attributes[name] = value
-        yield
 
 
 def _without_remat(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_norm import arguments, axes
-from keras_norm.fisher.capture import replaced
 from keras_norm.fisher.losses import Likelihood
-from keras_norm.interception import intercept
+from keras_norm.interception import intercept, replaced
 from keras_norm.maths import Tensor
 
 

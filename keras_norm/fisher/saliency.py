@@ -24,10 +24,8 @@ class Saliency(dict[str, np.ndarray]):
 
     def plot(self) -> Any:
         """A Matplotlib figure with a bar for each channel and a row for each layer."""
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError("Plots need Matplotlib: pip install 'keras-norm[plot]'") from error
+        from matplotlib import pyplot
+
         figure, rows = pyplot.subplots(
             len(self), squeeze=False, figsize=(8, 0.6 + 1.6 * len(self)), layout="constrained"
         )

@@ -2,12 +2,12 @@
 
 import collections
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from keras_norm import arguments, axes
+from keras_norm.interception import layer_paths
 from keras_norm.layers import MovingStatsNormalization, ScaleShift
 
 SUPPORTED = (
@@ -19,21 +19,6 @@ SUPPORTED = (
     keras.layers.RMSNormalization,
 )
 _KINDS = ", ".join(kind.__name__ for kind in SUPPORTED)
-
-
-def _descend(layer: keras.Layer, prefix: str) -> Iterator[tuple[str, keras.Layer]]:
-    # Only models have a public list of their layers.
-    for child in layer._flatten_layers(include_self=False, recursive=False):
-        yield prefix + child.name, child
-        yield from _descend(child, f"{prefix}{child.name}/")
-
-
-def walk(model: keras.Layer) -> list[tuple[str, keras.Layer]]:
-    """Each layer at any depth, once, with the names that lead to it."""
-    found = {id(model): (model.name, model)}
-    for path, layer in _descend(model, ""):
-        found.setdefault(id(layer), (path, layer))
-    return list(found.values())
 
 
 def weights_of(layer: keras.Layer) -> dict[str, keras.Variable]:
@@ -63,7 +48,7 @@ def is_paired(layer: keras.Layer) -> bool:
 
 def candidates(model: keras.Layer) -> dict[str, keras.Layer]:
     """The layers that can have a block, by name, or by path where a name is not unique."""
-    found = [(path, layer) for path, layer in walk(model) if weights_of(layer)]
+    found = [(path, layer) for layer, path in layer_paths(model).items() if weights_of(layer)]
     names = collections.Counter(layer.name for _, layer in found)
     named: dict[str, keras.Layer] = {}
     for path, layer in found:
@@ -77,9 +62,11 @@ def _names_within(model: keras.Layer, choice: Any, named: dict[str, keras.Layer]
     if isinstance(choice, str) and choice in named:
         return [choice]
     roots = [
-        layer for path, layer in walk(model) if choice is layer or choice in (path, layer.name)
+        layer
+        for layer, path in layer_paths(model).items()
+        if choice is layer or choice in (path, layer.name)
     ]
-    within = {id(layer) for root in roots for _, layer in walk(root)}
+    within = {id(layer) for root in roots for layer in layer_paths(root)}
     return [name for name, layer in named.items() if id(layer) in within]
 
 

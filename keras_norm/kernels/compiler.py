@@ -30,7 +30,7 @@ def converts_float16() -> bool:
     """Whether the target has instructions for it. LLVM's substitute is not linked into Numba."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return True
-    features = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
+    features = numba.config.CPU_FEATURES
     if features is None:
         features = llvmlite.binding.get_host_cpu_features().flatten()
-    return "+f16c" in features and bool(numba.config.ENABLE_AVX)  # type: ignore[attr-defined]
+    return "+f16c" in features and bool(numba.config.ENABLE_AVX)

@@ -18,7 +18,7 @@ if hasattr(mmap, "MADV_HUGEPAGE") and os.environ.get("NUMPY_MADVISE_HUGEPAGE") !
     _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def _address(array: np.ndarray) -> int:
+def _address(array: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array))  # Quicker than `array.ctypes`.
 
 

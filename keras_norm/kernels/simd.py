@@ -74,7 +74,7 @@ def _define(python_operator: Any, result: Any, emit: Callable[..., Any]) -> None
         return _lanewise(result, emit, a, b)
 
     def implementation(a: Any, b: Any) -> Any:
-        return apply(a, b)  # type: ignore[call-arg]
+        return apply(a, b)
 
     @overload(python_operator, jit_options={"forceinline": True})
     def choose(a: Any, b: Any) -> Any:

@@ -17,7 +17,7 @@ from keras_norm.kernels import native
 from keras_norm.kernels.compiler import kernel, subroutine
 
 ELEMENTS_PER_THREAD = 1 << 17  # Below this, waking a thread costs more than it saves.
-_CORES: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+_CORES: int = numba.config.NUMBA_NUM_THREADS
 _OPENMP_SETTING = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
 _OPENMP_LIMIT = int(_OPENMP_SETTING) if _OPENMP_SETTING.isdigit() else _CORES
 

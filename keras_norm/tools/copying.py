@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_norm.interception import layer_paths
 from keras_norm.tools import survey
 
 _PLAIN = (numbers.Number, str, np.ndarray, np.generic, type(None))
@@ -44,7 +45,7 @@ def _failure(layer: keras.Layer, problem: str) -> ValueError:
 
 def from_config(layer: keras.Layer, cls: Any = None, **changes: Any) -> keras.Layer:
     """An unbuilt layer with the configuration of `layer`, whose custom objects need no registry."""
-    inside = list(survey.layer_paths(layer))
+    inside = list(layer_paths(layer))
     values = [*inside, *(value for part in inside for value in vars(part).values())]
     objects = [v if isinstance(v, types.FunctionType) else type(v) for v in values if callable(v)]
     # Keras's own are found anyway, and could shadow a user's of the same name.

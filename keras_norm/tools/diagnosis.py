@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_norm.interception import layer_paths
 from keras_norm.tools import survey
 from keras_norm.tools.data import Inputs
 from keras_norm.tools.moments import Moments
@@ -49,9 +50,7 @@ def diagnose(
     """
     survey.check_model(model)
     inputs = Inputs(data, batch_size, steps, verbose)
-    paths = {
-        k: path for k, path in survey.layer_paths(model).items() if isinstance(k, survey.NORMS)
-    }
+    paths = {k: path for k, path in layer_paths(model).items() if isinstance(k, survey.NORMS)}
     problems: dict[keras.Layer, str | None] = {
         norm: survey.subclass_note(norm) for norm in paths if survey.overrides(norm, "call")
     }

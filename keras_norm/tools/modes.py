@@ -9,8 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_norm.interception import intercept
-from keras_norm.tools import survey
+from keras_norm.interception import intercept, layer_paths
 
 _INDIFFERENT = (keras.layers.Dense, keras.layers.EinsumDense, keras.Function, keras.Sequential)
 
@@ -36,6 +35,6 @@ def in_training(model: keras.Model, inputs: Any) -> set[keras.Layer]:
         def call(self, inputs: Any) -> Any:
             return model(inputs, training=False)
 
-    with intercept(sensitive(survey.layer_paths(model)), record):
+    with intercept(sensitive(layer_paths(model)), record):
         Predict(name="predict").compute_output_spec(inputs)
     return found

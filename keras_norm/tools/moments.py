@@ -38,7 +38,7 @@ def measure(x: Tensor, mask: Tensor, reduced: Axes) -> Tensor:
 class Moments(NamedTuple):
     """Each feature's count, mean and biased variance of finite values, and count of others."""
 
-    count: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]  # Hides tuple.count.
     mean: np.ndarray
     variance: np.ndarray
     skipped: np.ndarray

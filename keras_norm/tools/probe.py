@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_norm import backends
-from keras_norm.interception import intercept
+from keras_norm.interception import intercept, layer_paths
 from keras_norm.ops.replicas import unreplicated
 from keras_norm.tools import moments, survey
 from keras_norm.tools.data import without_targets
@@ -51,8 +51,8 @@ class Probe:
             self.model(without_targets(x, self.model), training=False)
 
     def _inside(self, kind: type) -> set[keras.Layer]:
-        holders = [layer for layer in survey.layer_paths(self.model) if isinstance(layer, kind)]
-        return {layer for holder in holders for layer in survey.layer_paths(holder)}
+        holders = [layer for layer in layer_paths(self.model) if isinstance(layer, kind)]
+        return {layer for holder in holders for layer in layer_paths(holder)}
 
     def order(self, norms: Sequence[keras.Layer], x: Any) -> dict[keras.Layer, str | None]:
         """The norms that batch `x` reaches, in order, each with any reason not to measure it."""
@@ -113,7 +113,7 @@ class Probe:
 
         `trial` holds values to use in place of variables, by the variables' `id`.
         """
-        function = functools.partial(self._forward, plan)
+        function: Any = functools.partial(self._forward, plan)
         if self._compiles(plan, length):
             function = self._compiled.setdefault(plan, backends.current().compile(function))
         values = [(trial or {}).get(id(v), v.value) for v in self.model.variables]

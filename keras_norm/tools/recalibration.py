@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_norm import arguments
+from keras_norm.interception import layer_paths
 from keras_norm.layers.moving_average import WARMUP_OFF
 from keras_norm.tools import affine, survey
 from keras_norm.tools.data import Inputs
@@ -30,7 +31,7 @@ def _refuse(path: str, problem: str) -> ValueError:
 
 def targets(model: keras.Layer) -> dict[keras.Layer, str]:
     """The norms that are not frozen, with their paths."""
-    paths = survey.layer_paths(model).items()
+    paths = layer_paths(model).items()
     norms = {
         k: path for k, path in paths if isinstance(k, survey.NORMS) and not survey.is_frozen(k)
     }

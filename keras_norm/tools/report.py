@@ -91,11 +91,8 @@ class Report:
         Args:
             figure: A matplotlib figure or subfigure to draw in. By default, a new one.
         """
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            message = "`plot` needs matplotlib. Install it with `pip install 'keras-norm[plot]'`."
-            raise ImportError(message) from error
+        from matplotlib import pyplot
+
         if figure is None:
             width = np.clip(0.3 * len(self.layers), 6, 14)
             figure = pyplot.figure(figsize=(width, 7), layout="constrained")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import tree
 
+from keras_norm.interception import layer_paths
 from keras_norm.tools import copying, modes, survey
 from keras_norm.tools.graph import Call, Graph, obstacle
 
@@ -36,7 +37,7 @@ class Rewriter:
                 "or Sequential model: a part of this one, or its layers called on a `keras.Input`."
             )
         self.model, self.tool = model, tool
-        self.paths = survey.layer_paths(model)
+        self.paths = layer_paths(model)
         self.plan: dict[Call, Replacement] = {}
         self.calls: list[Call] = []
         self.calls_of: dict[keras.Operation, list[Call]] = defaultdict(list)
@@ -61,7 +62,7 @@ class Rewriter:
                 continue
             if problem := obstacle(layer):
                 note = f"it is inside '{self.paths[layer]}', and {problem}"
-                self.hidden |= dict.fromkeys(list(survey.layer_paths(layer))[1:], note)
+                self.hidden |= dict.fromkeys(list(layer_paths(layer))[1:], note)
             else:
                 self._read(layer)
 
@@ -85,7 +86,7 @@ class Rewriter:
             return False
         later = [other.operation for other in self.calls[self.calls.index(call) + 1 :]]
         layers = [layer for layer in later if isinstance(layer, keras.Layer)]
-        return any(modes.sensitive(survey.layer_paths(layer)) for layer in layers)
+        return any(modes.sensitive(layer_paths(layer)) for layer in layers)
 
     def build(self) -> keras.Model:
         model = self._twin(self.model)
@@ -97,7 +98,7 @@ class Rewriter:
 
     def _check_modes(self, model: keras.Model) -> None:
         """Removing a call can change the order of parallel branches, and so who is in training."""
-        paths = survey.layer_paths(model)
+        paths = layer_paths(model)
         before = {self.paths[layer] for layer in self.in_training}
         changed = before ^ {paths[layer] for layer in self._trace(model)}
         changed &= {paths[layer] for layer in modes.sensitive(paths)}

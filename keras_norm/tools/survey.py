@@ -28,20 +28,6 @@ def check_model(model: Any) -> None:
         )
 
 
-def layer_paths(model: keras.Layer) -> dict[keras.Layer, str]:
-    """`model` and every layer inside it, with names such as `backbone/bn1`."""
-    paths = {model: model.name}
-
-    def visit(parent: keras.Layer, prefix: str) -> None:
-        for layer in parent._layers:
-            if layer not in paths:
-                paths[layer] = prefix + layer.name
-                visit(layer, f"{paths[layer]}/")
-
-    visit(model, "")
-    return paths
-
-
 def user_classes(layer: keras.Layer) -> list[type]:
     """The classes that a user put between `layer` and `keras.Layer`."""
     classes = type(layer).__mro__

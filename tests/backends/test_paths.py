@@ -6,7 +6,7 @@ import pytest
 
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift
 from tests import reference
-from tests.support import BACKEND, assert_close, normal, value_and_gradients
+from tests.support import BACKEND, assert_close, normal, on_cpu, value_and_gradients
 
 
 @pytest.mark.real_thresholds
@@ -31,4 +31,4 @@ def test_all_three_layers(rng, kernel_calls, shape, large):
     assert_close(dx, reference.batch_norm_gradients(dhidden, x, *norm)[0])
     expected = {"BatchNorm", "CrossMapNorm"} | (set() if BACKEND == "jax" else {"ScaleShift"})
     served = {type(step.operation).__name__ for step in kernel_calls if step.is_backward}
-    assert served == (expected if large else set())
+    assert served == (expected if large and on_cpu() else set())

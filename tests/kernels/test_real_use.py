@@ -10,7 +10,7 @@ import pytest
 
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ops
 from tests import reference
-from tests.support import BACKEND, ROOT, array, assert_close, normal, run_python
+from tests.support import BACKEND, ROOT, array, assert_close, normal, on_cpu, run_python
 
 SHAPE = (8, 1200, 32)
 PREAMBLE = """
@@ -22,7 +22,8 @@ from tests import reference
 from tests.support import assert_close
 x = np.random.default_rng(0).standard_normal((8, 1200, 32), "float32")
 def check():
-    assert_close(keras_norm.ops.cross_map_norm(x, alpha=1), reference.cross_map_norm(x, (2, 2), 1, 0.75, 1, [2]))
+    expected = reference.cross_map_norm(x, (2, 2), 1, 0.75, 1, [2])
+    assert_close(keras_norm.ops.cross_map_norm(x, alpha=1), expected)
 """
 
 
@@ -43,7 +44,7 @@ def test_predict_and_train_from_several_threads(rng, kernel_calls):
         results = list(pool.map(work, inputs * 6))
     for actual, wanted in zip(results, expected * 6, strict=True):
         np.testing.assert_array_equal(actual, wanted)
-    assert len(kernel_calls) >= 2 * 28
+    assert len(kernel_calls) >= 2 * 28 * on_cpu()
 
 
 def test_numpy_arrays_that_are_not_contiguous(rng):

@@ -9,7 +9,15 @@ import pytest
 import keras_norm
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift
 from tests import reference
-from tests.support import array, assert_close, dtype_of, normal, run_python, value_and_gradients
+from tests.support import (
+    array,
+    assert_close,
+    dtype_of,
+    normal,
+    on_cpu,
+    run_python,
+    value_and_gradients,
+)
 
 EVERY_BACKEND = pytest.mark.backends("jax", "tensorflow", "torch", "numpy", "openvino")
 
@@ -35,7 +43,7 @@ def truth(layers, x, training=False):
 
 
 @keras.saving.register_keras_serializable("tests")
-class Subclassed(keras.Model):
+class ThreeLayerModel(keras.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
         self.parts = three_layers()
@@ -52,7 +60,7 @@ class Subclassed(keras.Model):
 
 def make_model(kind):
     if kind == "subclassed":
-        model = Subclassed()
+        model = ThreeLayerModel()
         model.build((None, None, None, 6))
         return model, model.parts
     layers, inputs = three_layers(), keras.Input((None, None, 6))
@@ -68,7 +76,7 @@ def test_train_save_and_reload(rng, tmp_path, kernel_calls, kind):
     x = normal(rng, (10, 60, 50, 6)) + 2
     model.fit(x, x, batch_size=4, verbose=0)
     assert array(layers[0].update_count) == 3
-    assert {type(s.operation).__name__ for s in kernel_calls if s.is_backward} >= {
+    assert not on_cpu() or {type(s.operation).__name__ for s in kernel_calls if s.is_backward} >= {
         "BatchNorm",
         "CrossMapNorm",
     }
@@ -142,7 +150,7 @@ def test_half_precision_is_right_to_its_rounding(rng, kernel_calls, policy, rows
         rounding = 2**-8 if dtype == "bfloat16" else 2**-11
         np.testing.assert_allclose(y, wanted_y, rounding, 1e-5)
         np.testing.assert_allclose(dx, wanted_dx, rounding, 1e-5)
-    assert bool(kernel_calls) == (rows > 16)
+    assert bool(kernel_calls) == (rows > 16 and on_cpu())
 
 
 def check_float64():

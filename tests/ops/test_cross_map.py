@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from keras_norm import ops
 from tests import reference
-from tests.support import array, assert_close, dtype_of, normal, value_and_gradients
+from tests.support import array, assert_close, dtype_of, normal, on_cpu, value_and_gradients
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_matches_float64(rng, kernel_calls, implementation, shape, axis, size, w
 
     assert_close(y, reference.cross_map_norm(x, window, 1.5, beta, 2, axis))
     assert_close(dx, reference.cross_map_norm_gradient(dy, x, window, 1.5, beta, 2, axis))
-    fast = fast and implementation == "auto"
+    fast = fast and implementation == "auto" and on_cpu()
     assert {step.is_backward for step in kernel_calls} == ({False, True} if fast else set())
 
 

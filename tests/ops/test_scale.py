@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from keras import ops as K
 
 from keras_norm import ops
-from tests.support import BACKEND, assert_close, dtype_of, normal, value_and_gradients
+from tests.support import BACKEND, assert_close, dtype_of, normal, on_cpu, value_and_gradients
 
 LARGE = (9, 31, 29, 37)
 
@@ -43,7 +43,9 @@ def test_matches_float64(
     assert_close(dx, dy * scale)
     assert_close(dscale, summed_to(dy * (x + shift if shift_first else x), scale_shape))
     assert_close(dshift, summed_to(dy * scale if shift_first else dy, shift_shape))
-    assert bool(kernel_calls) == (fast and implementation == "auto" and BACKEND != "jax")
+    assert bool(kernel_calls) == (
+        fast and implementation == "auto" and BACKEND != "jax" and on_cpu()
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 2**16])

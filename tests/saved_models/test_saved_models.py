@@ -13,20 +13,24 @@ SAVED = sorted(Path(__file__).parent.glob("format_*/*.keras"))
 
 
 def check(path):
-    expected = np.load(path.with_suffix(".npz")).values()
-    model = keras.saving.load_model(path)
-    for actual, wanted in zip(make.carry_on(model), expected, strict=True):
-        assert_close(actual, wanted)
-    return model
+    expected_prediction, *expected = np.load(path.with_suffix(".npz")).values()
+    model, reweighted = keras.saving.load_model(path), make.build()
+    model.jit_compile = BACKEND == "jax"
+    reweighted.load_weights(path.with_suffix(".weights.h5"))
+    for actual, wanted in zip(reweighted.get_weights(), model.get_weights(), strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+    prediction, *weights = make.carry_on(model)
+
+    assert_close(prediction, expected_prediction)
+    for actual, wanted in zip(weights, expected, strict=True):
+        # The data is of order 1, also where a weight, such as a mean of normalized data, is not.
+        np.testing.assert_allclose(actual, wanted, rtol=2e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_committed_model(path):
-    model = check(path)
-    model.load_weights(path.with_suffix(".weights.h5"))
-    assert_close(
-        model.predict_on_batch(make.batch(2)[0]), np.load(path.with_suffix(".npz"))["arr_0"]
-    )
+    check(path)
 
 
 def test_a_model_saved_today(tmp_path):

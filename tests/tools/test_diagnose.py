@@ -1,5 +1,3 @@
-import sys
-
 import keras
 import numpy as np
 import pytest
@@ -75,7 +73,7 @@ def test_masks_frozen_layers_and_subclasses():
 
 
 @pytest.mark.backends("torch")
-def test_plot(tmp_path, monkeypatch):
+def test_plot(tmp_path):
     pytest.importorskip("matplotlib")
     report = diagnose(deep(), X, verbose=0)
     figure = report.plot()
@@ -85,6 +83,3 @@ def test_plot(tmp_path, monkeypatch):
         assert_close(shifts.collections[index].get_offsets().data[:, 1], found.mean_shift)
         assert_close(ratios.collections[index].get_offsets().data[:, 1], found.std_ratio)
     assert [label.get_text() for label in counts.get_xticklabels()] == list(report.layers)
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"keras-norm\[plot\]"):
-        report.plot()
