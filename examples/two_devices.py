@@ -3,6 +3,7 @@
 It uses the engine of the backend that KERAS_BACKEND names.
 """
 
+import gc
 import os
 import tempfile
 
@@ -67,6 +68,9 @@ def torch_process(rank: int, rendezvous: str, expected: list[np.ndarray]) -> Non
         optimizer.step()
     if rank == 0:
         report(model.get_weights(), expected)
+    # Were the wrapper the last to hold the group, PyTorch could deadlock while freeing it.
+    del parallel
+    gc.collect()
     torch.distributed.destroy_process_group()
 
 

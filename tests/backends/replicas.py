@@ -3,6 +3,7 @@
 Run as a program, because the devices must be set up before anything else.
 """
 
+import gc
 import os
 import sys
 import tempfile
@@ -192,6 +193,9 @@ def on_torch(rank, rendezvous):
         torch.nn.functional.mse_loss(parallel(x, training=True), target).backward()
         optimizer.step()
     check_fit(model, expected)
+    # Were the wrapper the last to hold the group, PyTorch could deadlock while freeing it.
+    del parallel
+    gc.collect()
     distributed.destroy_process_group()
 
 
