@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import pytest
 
-from keras_norm.backends.operations import LARGER_THRESHOLDS, Step
+from keras_norm.backends.operations import LARGER_THRESHOLDS
+from keras_norm.kernels import dispatch
 
 hypothesis.settings.register_profile(
     "quick",
@@ -52,16 +53,10 @@ def _kernels_from_the_smallest_size(request):
 
 
 @pytest.fixture
-def kernel_calls(monkeypatch):
-    """The steps that kernels have served in this test."""
-    calls, run_kernel = [], Step.run_kernel
-
-    def recorded(step, *args):
-        calls.append(step)
-        run_kernel(step, *args)
-
-    monkeypatch.setattr(Step, "run_kernel", recorded)
-    return calls
+def kernel_calls():
+    """A function that lists the kernel of each call that this test has made."""
+    before = dispatch.served()
+    return lambda: list((dispatch.served() - before).elements())
 
 
 @pytest.fixture(params=["auto", "portable"])

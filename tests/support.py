@@ -7,6 +7,8 @@ from pathlib import Path
 
 import keras
 import numpy as np
+
+from keras_norm.backends.operations import kernels
 from keras import ops
 
 BACKEND = keras.backend.backend()
@@ -67,3 +69,11 @@ def run_python(*arguments, cwd=ROOT, **environment):
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def run_kernel(step, args, outputs, threads=1):
+    """On NumPy arrays, and on as many `threads` as their size allows, whatever the machine."""
+    settings = step.kernel_settings([a.dtype.name for a in args])
+    settings[kernels("calls").THREADS] = threads
+    arrays = [np.asarray(a, order="C") for a in args] + outputs
+    kernels("dispatch").run(settings.tobytes(), [(a.ctypes.data, a.shape) for a in arrays])

@@ -1,9 +1,10 @@
 """JAX: a primitive that becomes a kernel where one can run, and the portable form elsewhere.
 
-A host callback cannot be differentiated, batched, partitioned or exported, and `custom_vjp` forbids
+A foreign function cannot be differentiated, batched, partitioned or exported, and `custom_vjp` forbids
 forward mode. A primitive has a rule for each of these.
 """
 
+import ctypes
 import functools
 import inspect
 import sys
@@ -13,12 +14,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from keras_norm.backends.base import Backend, Replicas
-from keras_norm.backends.operations import Operation, Step
+from keras_norm.backends.operations import Operation, Step, kernels
 from keras_norm.maths import Tensor, working_dtype
 
 _primitive = Primitive("keras_norm")
@@ -89,11 +89,16 @@ def _portable(*args: Tensor, step: Step) -> tuple[Tensor, ...]:
     return step.portable(*args)
 
 
-def _kernel(*args: Tensor, step: Step) -> Any:
-    def callback(_: Any, outputs: Any, *buffers: Any) -> None:
-        step.run_kernel([np.asarray(o) for o in outputs], [np.asarray(b) for b in buffers])
+@functools.cache
+def _target() -> str:
+    handler = ctypes.c_void_p(kernels("xla_bridge").handler())
+    jax.ffi.register_ffi_target("keras_norm", jax.ffi.pycapsule(handler), "cpu")
+    return "keras_norm"
 
-    return buffer_callback(callback, _output_types(*args, step=step))(*args)
+
+def _kernel(*args: Tensor, step: Step) -> Any:
+    settings = step.kernel_settings([t.dtype.name for t in args])
+    return jax.ffi.ffi_call(_target(), _output_types(*args, step=step))(*args, settings=settings)
 
 
 def _lower(context: Any, *args: Any, step: Step) -> Any:
@@ -106,7 +111,7 @@ def _lower(context: Any, *args: Any, step: Step) -> Any:
     use_kernel = (
         on_this_host
         and not isinstance(step, _Tangent)
-        and step.operation.has_kernel([t.shape for t in inputs], inputs[0].dtype.name)
+        and step.operation.has_kernel([t.shape for t in inputs], [t.dtype.name for t in inputs])
     )
     return mlir.lower_fun(_kernel if use_kernel else _portable)(context, *args, step=step)
 

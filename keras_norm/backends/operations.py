@@ -34,11 +34,13 @@ LARGER_THRESHOLDS = {
 """The sizes from which a kernel repays its call, where the benchmark puts them above `SMALL`."""
 
 _NUMBA_IS_INSTALLED = importlib.util.find_spec("numba") is not None
+_HIGHEST_KERNEL_RANK = 32
 _WIDEST_KERNEL_WINDOW = 65  # The kernel's cost grows with the window; the portable form's hardly.
 
 
 @functools.cache
-def _kernels(module: str) -> Any:
+def kernels(module: str) -> Any:
+    """A module of `keras_norm.kernels`. Importing Numba takes too long to do it unasked."""
     return importlib.import_module(f"keras_norm.kernels.{module}")
 
 
@@ -52,8 +54,8 @@ class Operation:
     saved: ClassVar[int] = 0
     definition: ClassVar[Callable[..., Any]]
     closed_form: ClassVar[Callable[..., Any]]
-    kernel_module: ClassVar[str] = "batch_norm"
     takes_numpy: ClassVar[bool] = False  # Whether its definitions use `maths.arrays`.
+    works_in_place: ClassVar[bool] = True  # Whether its kernels may overwrite their first argument.
     elementwise: ClassVar[bool] = False  # Then, short of a kernel, plain autodiff is as good.
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -65,20 +67,27 @@ class Operation:
     def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
         return [(x.shape, x.dtype)]
 
+    def kernel_options(self) -> tuple[float, ...]:
+        """The fields, as the operation's module in `kernels` reads them."""
+        fields = self.__dict__
+        flag = fields.get("relu") or fields.get("shift_first", False)
+        return flag, fields.get("epsilon", 0), sum(1 << a for a in fields.get("reduced", ()))
+
     def suits_kernel(self, shapes: Sequence[Shape]) -> bool:
         return True
 
     def threshold(self) -> int:
         return LARGER_THRESHOLDS.get((keras.backend.backend(), type(self).__name__), SMALL)
 
-    def has_kernel(self, shapes: Sequence[Shape], dtype: str) -> bool:
-        """Whether a kernel serves CPU inputs of `shapes`. A size that is unknown may be large."""
-        x = shapes[0]
+    def has_kernel(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> bool:
+        """Whether a kernel serves such inputs on a CPU. A size that is unknown may be large."""
+        x, (dtype, *others) = shapes[0], dtypes
         large = None in x or math.prod(n or 0 for n in x) >= self.threshold()
-        if not (large and _NUMBA_IS_INSTALLED and self.suits_kernel(shapes)):
+        usual = len(x) <= _HIGHEST_KERNEL_RANK and {*others} <= {"float32", "bool"}
+        if not (large and usual and _NUMBA_IS_INSTALLED and self.suits_kernel(shapes)):
             return False
         if dtype == "float16":
-            return _kernels("compiler").converts_float16()
+            return kernels("compiler").converts_float16()
         return dtype in ("float32", "bfloat16")
 
 
@@ -103,14 +112,13 @@ class Step:
             return [(t.shape, t.dtype) for t in inputs[: self.operation.differentiable]]
         return self.operation.outputs(inputs[0], working_dtype)
 
-    def run_kernel(
-        self, outputs: Sequence[np.ndarray], args: Sequence[np.ndarray], *team: Any
-    ) -> None:
-        """Fill `outputs`. `team` is the framework's thread limit and OpenMP, if it has them."""
-        operation = self.operation
-        name = type(operation).definition.__name__ + ("_gradients" if self.is_backward else "")
-        kernel = getattr(_kernels(operation.kernel_module), name)
-        kernel(_kernels("team").assemble(args[0].size, *team), outputs, *args, **operation.__dict__)
+    def kernel_settings(
+        self, dtypes: Sequence[str], thread_setting: int = 0, *, load: bool = True
+    ) -> np.ndarray:
+        """What tells the kernels to take this step, on arguments of `dtypes`."""
+        dispatch, name = kernels("dispatch"), type(self.operation).__name__
+        kernel = dispatch.Kernel(name, dtypes[0], self.is_backward, dtypes[-1] == "bool")
+        return dispatch.settings(kernel, self.operation.kernel_options(), thread_setting, load=load)
 
 
 def _statistics_shape(x: Sequence[Any], reduced: Axes) -> tuple[Any, ...]:
@@ -126,6 +134,7 @@ class Measure(Operation):
     differentiable = 0
     takes_numpy = True
     definition = statistics.measure
+    works_in_place = False
 
     def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
         return [(_statistics_shape(x.shape, self.reduced), working_dtype)]
@@ -187,7 +196,10 @@ class CrossMapNorm(Operation):
     differentiable = 1
     definition = cross_map.cross_map_norm
     closed_form = cross_map.cross_map_norm_gradients
-    kernel_module = "cross_map"
+    works_in_place = False
+
+    def kernel_options(self) -> tuple[float, ...]:
+        return *self.axes, *self.window, self.alpha, self.beta, self.k
 
     def suits_kernel(self, shapes: Sequence[Shape]) -> bool:
         normal_constants = 1e-30 < self.k < 1e30 and self.alpha < 1e30

@@ -1,39 +1,64 @@
 """TensorFlow: kernels in eager calls, and in graphs without ever being part of them.
 
-A graph that holds a Python callback can be neither saved, converted nor compiled by XLA, and
-nothing says while tracing which of these awaits it. So the graph holds the portable function,
+A graph that holds our operation could be neither loaded elsewhere, converted nor compiled by XLA,
+and nothing says while tracing which of these awaits it. So the graph holds the portable function,
 marked as one implementation of an interface. The kernel is another, known only to this process, and
 TensorFlow's implementation selector swaps it in when it runs the graph on a CPU.
 """
 
+import ctypes
 import functools
 import inspect
 import uuid
 from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
+from keras import ops
+from tensorflow.python import _pywrap_tfe
+from tensorflow.python.eager.context import context
+from tensorflow.python.eager.execute import execute
 from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.eager.record import stop_recording
+from tensorflow.python.framework.op_def_library import apply_op
 
 from keras_norm.backends.base import Backend, Replicas
-from keras_norm.backends.operations import SMALL, Operation, Step
-from keras_norm.kernels.memory import aligned
+from keras_norm.backends.operations import SMALL, Operation, Step, kernels
 from keras_norm.maths import Tensor
+
+_LIBRARY = ctypes.CDLL(_pywrap_tfe.__file__)  # A lookup reaches the libraries that it links to.
+_TAKES_PLUG_INS = hasattr(_LIBRARY, "TF_NewKernelBuilder")
+
+
+@functools.cache
+def _kernel_operation() -> str:
+    bridge = kernels("tensorflow_bridge")
+    bridge.register(_LIBRARY)
+    return str(bridge.OPERATION)
 
 
 def _kernel(step: Step, *args: Tensor) -> tuple[Tensor, ...]:
-    def callback(*arrays: np.ndarray) -> list[np.ndarray]:
-        # TensorFlow would copy outputs that are not aligned.
-        outputs = [aligned(*spec) for spec in step.outputs(arrays, np.float32)]
-        step.run_kernel(outputs, arrays, tf.config.threading.get_intra_op_parallelism_threads())
-        return outputs
-
-    specs = step.outputs(args, tf.float32)
-    dtypes = [dtype for _, dtype in specs]
-    outputs = tf.nest.flatten(tf.numpy_function(callback, args, dtypes, stateful=False))
-    for output, (shape, _) in zip(outputs, specs, strict=True):
+    threads = tf.config.threading.get_intra_op_parallelism_threads()
+    will_run = args[0].shape.is_fully_defined()
+    settings = step.kernel_settings([t.dtype.name for t in args], threads, load=will_run)
+    sized = [SimpleNamespace(shape=ops.shape(t), dtype=t.dtype) for t in args]
+    shapes, dtypes = zip(*step.outputs(sized, tf.float32), strict=True)
+    description = [int(step.operation.works_in_place)]
+    for shape in shapes:
+        description += (
+            len(shape),
+            *(n if isinstance(n, int) else tf.cast(n, tf.int64) for n in shape),
+        )
+    inputs = [tf.constant(settings), tf.convert_to_tensor(description, tf.int64), *args]
+    if tf.executing_eagerly():
+        attributes = "Tin", [t.dtype.as_datatype_enum for t in args]
+        attributes += "Tout", [dtype.as_datatype_enum for dtype in dtypes]
+        return tuple(execute(_kernel_operation(), len(dtypes), inputs, attributes, context()))
+    outputs = apply_op(
+        _kernel_operation(), settings=inputs[0], description=inputs[1], tensors=args, Tout=dtypes
+    )
+    for output, (shape, _) in zip(outputs, step.outputs(args, tf.float32), strict=True):
         output.set_shape(shape)
     return tuple(outputs)
 
@@ -81,7 +106,8 @@ def _has_kernel(operation: Operation, inputs: Sequence[Tensor]) -> bool:
         placed = "CPU" in x.device
     else:
         placed = tf.__internal__.get_enclosing_xla_context() is None
-    return placed and operation.has_kernel([tuple(t.shape) for t in inputs], x.dtype.name)
+    shapes, dtypes = [tuple(t.shape) for t in inputs], [t.dtype.name for t in inputs]
+    return placed and _TAKES_PLUG_INS and operation.has_kernel(shapes, dtypes)
 
 
 def _execute(step: Step, use_kernel: bool, args: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -161,11 +187,11 @@ class Adapter(Backend):
         return tf.function(function, reduce_retracing=True)
 
     def replicas(self, synchronized: bool) -> Replicas | None:
-        context = tf.distribute.get_replica_context()
-        if context is None or context.num_replicas_in_sync == 1:
+        replica = tf.distribute.get_replica_context()
+        if replica is None or replica.num_replicas_in_sync == 1:
             return None
-        total = functools.partial(context.all_reduce, "sum")
-        return Replicas(context.num_replicas_in_sync, context.replica_id_in_sync_group, total)
+        total = functools.partial(replica.all_reduce, "sum")
+        return Replicas(replica.num_replicas_in_sync, replica.replica_id_in_sync_group, total)
 
     def detects_recomputation(self) -> bool:
         return True

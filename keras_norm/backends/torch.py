@@ -13,12 +13,14 @@ import numpy as np
 import torch
 
 from keras_norm.backends.base import Backend, Replicas
-from keras_norm.backends.operations import SMALL, Operation, ScaleShift, Step
+from keras_norm.backends.operations import SMALL, Operation, ScaleShift, Step, kernels
 from keras_norm.maths import Tensor
 
 # Kernels borrow PyTorch's threads. Those spin between operations, so others would fight for cores.
 _OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p)
 _IMPORTING_PROCESS = os.getpid()
+_CPU = torch.device("cpu")
+_DTYPE_NAMES = {getattr(torch, name): name for name in ("float32", "bfloat16", "float16", "bool")}
 _SCALE_THEN_SHIFT = ScaleShift(shift_first=False)
 
 
@@ -40,8 +42,6 @@ def _in_host_memory(tensors: Sequence[Tensor]) -> bool:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    if tensor.dtype == torch.bfloat16:
-        tensor = tensor.detach().view(torch.uint16)
     return tensor.numpy(force=True)
 
 
@@ -50,12 +50,23 @@ def _on_numpy(function: Callable[..., Any], *args: Tensor) -> list[Tensor]:
         return [torch.from_numpy(np.asarray(result)) for result in function(*map(_array, args))]
 
 
+def _dtype_names(tensors: Sequence[Tensor]) -> tuple[str, ...]:
+    return tuple([_DTYPE_NAMES.get(t.dtype, "") for t in tensors])
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel_settings(step: Step, dtypes: tuple[str, ...], threads: int) -> bytes:
+    if os.getpid() == _IMPORTING_PROCESS:  # OpenMP's threads do not survive a fork.
+        kernels("team").borrow_openmp(_OPENMP.value or 0)
+    return step.kernel_settings(dtypes, threads).tobytes()
+
+
 def _by_kernel(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
     specs = step.outputs(args, torch.float32)
-    outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in specs]
-    forked = os.getpid() != _IMPORTING_PROCESS  # OpenMP's threads do not survive that.
-    team = torch.get_num_threads(), 0 if forked else _OPENMP.value or 0
-    step.run_kernel([_array(t) for t in outputs], [_array(t.contiguous()) for t in args], *team)
+    outputs = [torch.empty(shape, dtype=dtype, device=_CPU) for shape, dtype in specs]
+    tensors = [t.contiguous() for t in args] + outputs
+    settings = _kernel_settings(step, _dtype_names(args), torch.get_num_threads())
+    kernels("dispatch").run(settings, [(t.data_ptr(), t.shape) for t in tensors])
     return outputs
 
 
@@ -70,7 +81,7 @@ def _by_torch(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
 def _choose(operation: Operation, inputs: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
     x = inputs[0]
     if _in_host_memory(inputs):
-        if operation.has_kernel([t.shape for t in inputs], str(x.dtype).removeprefix("torch.")):
+        if operation.has_kernel([t.shape for t in inputs], _dtype_names(inputs)):
             return _by_kernel
         if operation.takes_numpy and x.numel() < SMALL and x.dtype == torch.float32:
             return _by_numpy

@@ -4,12 +4,11 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 from keras import ops
 
-from keras_norm.backends.operations import Step
+from keras_norm.kernels import dispatch
 
 Row = dict[str, Any]
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 300
@@ -34,11 +33,9 @@ def check_agreement(name: str, actual: Any, expected: Any, tolerance: float) -> 
 
 
 def _path(run: Callable[[], Any]) -> str:
-    served: list[None] = []
-    run_kernel = Step.run_kernel
-    with mock.patch.object(Step, "run_kernel", lambda *args: served.append(run_kernel(*args))):
-        run()
-    return "kernel" if served else "framework"
+    before = dispatch.served()
+    run()
+    return "kernel" if dispatch.served() - before else "framework"
 
 
 def measure(contest: Contest, seconds: float) -> list[Row]:

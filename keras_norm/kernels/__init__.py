@@ -1,1 +1,1 @@
-"""Compiled CPU loops on plain arrays. Most submodules import Numba."""
+"""Compiled CPU loops, and the native entries by which the frameworks call them. Needs Numba."""

@@ -1,36 +1,65 @@
 """How the loops are compiled."""
 
-import contextlib
 import functools
+import hashlib
 import platform
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding
 import numba
+from numba.types import unliteral
 
-# The loops allocate nothing, so reference counting (`_nrt`) would only slow them.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_INNER: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-inline: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_INNER)
-subroutine: Callable[[Callable[..., Any]], Any] = numba.njit(**_INNER)
+_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile an entry point on first use, and cache it on disk."""
-    compiled = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
-        compiled.enable_caching()
-    return compiled
+def _decorator(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    def decorate(function: Callable[..., Any]) -> Any:
+        inner = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        dispatcher = numba.njit(**_OPTIONS, **inner, **options)(function)
+        resolve = dispatcher.get_call_template
+        # Numba would compile the function again for each constant that it is called with.
+        dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(unliteral, args)), kws)
+        return dispatcher
+
+    return decorate
+
+
+# Reference counting (`_nrt`) would only slow the loops. Only `allocating` may return an array.
+inline = _decorator(forceinline=True, _nrt=False)
+subroutine = _decorator(_nrt=False)
+allocating = _decorator()
+
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_FINGERPRINT = hashlib.sha256(_SOURCES).hexdigest()[:12]
+_entries = []  # Their code lives as long as they do.
+
+
+def entry(function: Callable[..., Any], arguments: int, variant: str = "") -> int:
+    """The address of `function` as a C function of 64-bit words, cached on disk.
+
+    It returns 0 if `function` raises.
+    """
+    # The name keys the cache, which would not notice a change in the files of the callees.
+    function.__qualname__ = f"{function.__name__}_{variant}_{_FINGERPRINT}"
+    signature = numba.int64(*[numba.int64] * arguments)
+    try:
+        decorate = numba.cfunc(signature, cache=True, **_OPTIONS)
+        _entries.append(compiled := decorate(function))
+    except RuntimeError:  # No folder is writable: compile in each process.
+        _entries.append(compiled := numba.cfunc(signature, **_OPTIONS)(function))
+    return int(compiled.address)
 
 
 @functools.cache
-def converts_float16() -> bool:
-    """Whether the target has instructions for it. LLVM's substitute is not linked into Numba."""
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return True
+def x86_has(feature: str) -> bool:
     features = numba.config.CPU_FEATURES
     if features is None:
         features = llvmlite.binding.get_host_cpu_features().flatten()
-    return "+f16c" in features and bool(numba.config.ENABLE_AVX)
+    return f"+{feature}" in features.split(",") and bool(numba.config.ENABLE_AVX)
+
+
+def converts_float16() -> bool:
+    """Whether the target has instructions for it. LLVM's substitute is not linked into Numba."""
+    return platform.machine().lower() in ("aarch64", "arm64") or x86_has("f16c")

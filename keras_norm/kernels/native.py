@@ -1,12 +1,15 @@
-"""Atomic operations and function pointers, which Numba lacks."""
+"""Atomic operations, addresses and function pointers, which Numba lacks."""
 
 import os
 from typing import Any
 
+import llvmlite.binding
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 
 def _cell(context: Any, builder: Any, table: Any, args: Any) -> Any:
@@ -51,7 +54,7 @@ def yield_core(_: Any) -> Any:
 def closure(typing: Any, function: Any, args: Any) -> Any:
     """Addresses `(f, data)` for which the C call `f(data)` is `function(*args)`.
 
-    They are valid until the caller returns.
+    They are valid in the caller, which must `keep_alive` the arrays that it allocated.
     """
     inner = function.get_call_type(typing, args.types, {})
     result = types.UniTuple(types.intp, 2)
@@ -74,12 +77,54 @@ def closure(typing: Any, function: Any, args: Any) -> Any:
 
 
 @intrinsic
+def keep_alive(_: Any, value: Any) -> Any:
+    """Numba frees an array after its last use, and its address is no use."""
+    return types.none(value), lambda *_: None
+
+
+@intrinsic
 def call(_: Any, address: Any, args: Any) -> Any:
-    """Call the C function at `address`, which takes integers or pointers and returns nothing."""
+    """Call the C function at `address`. It takes integers or pointers, and may return one."""
 
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         unpacked = cgutils.unpack_tuple(builder, values[1])
-        signature = ir.FunctionType(ir.VoidType(), [value.type for value in unpacked])
-        builder.call(builder.inttoptr(values[0], signature.as_pointer()), unpacked)
+        signature = ir.FunctionType(cgutils.intp_t, [value.type for value in unpacked])
+        return builder.call(builder.inttoptr(values[0], signature.as_pointer()), unpacked)
 
-    return types.none(types.intp, args), generate
+    return types.intp(types.intp, args), generate
+
+
+def _make_array(context: Any, builder: Any, kind: Any, pointer: Any, shape: list[Any]) -> Any:
+    array, element = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
+    strides = [cgutils.intp_t(context.get_abi_sizeof(element))]
+    for length in shape[:0:-1]:
+        strides.insert(0, builder.mul(strides[0], length))
+    data = builder.bitcast(pointer, element.as_pointer())
+    populate_array(array, data, shape, strides, strides[-1], meminfo=None)
+    return array._getvalue()
+
+
+@intrinsic
+def array_at(_: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """The memory at `address` as a flat array."""
+    kind = types.Array(dtype.dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        pointer = builder.inttoptr(values[0], cgutils.voidptr_t)
+        return _make_array(context, builder, kind, pointer, [values[1]])
+
+    return kind(types.intp, types.intp, dtype), generate
+
+
+def share(name: str, table: np.ndarray) -> Any:
+    """A compiled function that gives this process's int64 `table`, also from cached code."""
+    symbol, kind = f"keras_norm_{name}", types.Array(types.int64, 2, "C")
+    llvmlite.binding.add_symbol(symbol, table.ctypes.data)
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        start = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(ir.VoidType(), []), symbol
+        )
+        return _make_array(context, builder, kind, start, list(map(cgutils.intp_t, table.shape)))
+
+    return intrinsic(lambda _: (kind(), generate))

@@ -3,51 +3,66 @@
 Per-feature arrays are float32. `statistics` stacks four of them, as in `maths.statistics`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_norm.kernels import native, passes, tiling
-from keras_norm.kernels.compiler import inline, kernel, subroutine
-from keras_norm.kernels.memory import aligned, source, target
+from keras_norm.kernels import native, passes, team, tiling
+from keras_norm.kernels.compiler import allocating, inline, subroutine
+from keras_norm.kernels.memory import aligned
 from keras_norm.kernels.passes import BIAS, CENTRE, SCALE, SHIFT, SLOPE
 from keras_norm.kernels.simd import WIDTH
-from keras_norm.kernels.stages import NOTE, TASKS_PER_THREAD, first_task, new_board, next_task
-from keras_norm.kernels.team import Team, run_together
+from keras_norm.kernels.stages import (
+    NOTE,
+    TASKS_PER_THREAD,
+    first_task,
+    new_boards,
+    next_task,
+    take_seat,
+)
+from keras_norm.kernels.tiling import Part
 
 PIVOT, OFFSET, VARIANCE, COUNT = range(4)
 _ATTEMPTS = 3
 _SET_UP, _WRITE = 0, 1 + 2 * _ATTEMPTS  # Stages. Each attempt between them sums, then concludes.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-Array = np.ndarray
 
+class Features(NamedTuple):
+    """What the kernel knows of each feature. The backward direction fills in `gradients`."""
 
-@inline
-def _share(tiles: np.ndarray, task: int, tasks: int) -> slice:
-    return slice(task * len(tiles) // tasks, (task + 1) * len(tiles) // tasks)
+    statistics: np.ndarray
+    gamma: np.ndarray
+    beta: np.ndarray
+    gradients: np.ndarray  # Of beta, then gamma.
+    epsilon: float
+    floor: float
+    measured: bool  # Whether the statistics are the input's own.
 
 
 @subroutine
 def _add_up(partial: np.ndarray, slot_features: np.ndarray, sums: np.ndarray) -> None:
-    for task in range(1, len(partial)):
-        for row in range(2):
-            for slot in range(len(slot_features)):
-                partial[0, row, slot] += partial[task, row, slot]
     sums[:] = 0
-    for slot, feature in enumerate(slot_features):
-        sums[0, feature] += partial[0, 0, slot]
-        sums[1, feature] += partial[0, 1, slot]
+    for row in range(len(sums)):
+        totals = partial[0, row]
+        for task in range(1, len(partial)):
+            terms = partial[task, row]
+            for slot in range(len(slot_features)):
+                totals[slot] += terms[slot]
+        for slot, feature in enumerate(slot_features):
+            sums[row, np.uintp(feature)] += totals[slot]
 
 
 @subroutine
-def _conclude_statistics(sums: np.ndarray, statistics: np.ndarray) -> bool:
+def _conclude_statistics(features: Features, part: Part, sums: np.ndarray) -> bool:
     """Move each pivot to its mean. Returns whether one was too far off to trust the variance."""
-    repeat = False
-    for f in range(sums.shape[1]):
-        count = max(statistics[COUNT, f], np.float32(1))
-        offset = sums[0, f] / count
-        variance = sums[1, f] / count - offset * offset
+    statistics, repeat = features.statistics[:, part.first_feature :], False
+    for f in range(part.features):
+        if len(sums) > 2:
+            statistics[COUNT, f] = sums[2, f]
+        share = 1.0 / max(statistics[COUNT, f], np.float32(1))
+        offset = sums[0, f] * share
+        variance = sums[1, f] * share - offset * offset
         overflowed = not sums[1, f] <= _FLOAT32_MAX
         repeat |= np.isfinite(offset) & (overflowed | (offset * offset > 32 * variance))
         mean = statistics[PIVOT, f] + offset
@@ -58,137 +73,126 @@ def _conclude_statistics(sums: np.ndarray, statistics: np.ndarray) -> bool:
 
 
 @inline
-def _inverse_deviation(statistics: np.ndarray, f: int, epsilon: float) -> float:
-    return np.float32(1) / np.sqrt(statistics[VARIANCE, f] + np.float32(epsilon))
+def inverse_deviation(features: Features, f: int) -> float:
+    return np.float32(1) / np.sqrt(features.statistics[VARIANCE, f] + features.epsilon)
 
 
 @subroutine
-def _set_output_coefficients(
-    table: Any, slot_features: Any, statistics: Any, gamma: Any, beta: Any, epsilon: float
-) -> None:
-    for slot, f in enumerate(slot_features):
-        scale = gamma[f] * _inverse_deviation(statistics, f, epsilon)
-        table[CENTRE, slot] = statistics[PIVOT, f]
+def _set_output_coefficients(features: Features, part: Part, table: np.ndarray) -> None:
+    for slot, within in enumerate(part.slot_features):
+        f = np.uintp(part.first_feature + within)
+        scale = features.gamma[f] * inverse_deviation(features, f)
+        table[CENTRE, slot] = features.statistics[PIVOT, f]
         table[SCALE, slot] = scale
-        table[SHIFT, slot] = beta[f] - statistics[OFFSET, f] * scale
+        table[SHIFT, slot] = features.beta[f] - features.statistics[OFFSET, f] * scale
 
 
 @subroutine
-def _conclude_gradients(
-    table: Any, slot_features: Any, statistics: Any, sums: Any, epsilon: float, measured: bool
-) -> None:
+def _conclude_gradients(features: Features, part: Part, sums: Any, table: Any) -> None:
     """Turn `sums` into the gradients of beta and gamma, and set the coefficients of dx."""
-    for f in range(sums.shape[1]):
-        around_mean = sums[1, f] - statistics[OFFSET, f] * sums[0, f]
-        sums[1, f] = around_mean * _inverse_deviation(statistics, f, epsilon)
-    if measured:
-        for slot, f in enumerate(slot_features):
+    statistics = features.statistics
+    for within in range(part.features):
+        f = np.uintp(part.first_feature + within)
+        around_mean = sums[1, within] - statistics[OFFSET, f] * sums[0, within]
+        sums[1, within] = around_mean * inverse_deviation(features, f)
+        features.gradients[0, f], features.gradients[1, f] = sums[0, within], sums[1, within]
+    if features.measured:
+        for slot, within in enumerate(part.slot_features):
+            f = np.uintp(part.first_feature + within)
             share = -table[SCALE, slot] / max(statistics[COUNT, f], np.float32(1))
-            slope = share * sums[1, f] * _inverse_deviation(statistics, f, epsilon)
+            slope = share * sums[1, within] * inverse_deviation(features, f)
             table[SLOPE, slot] = slope
-            table[BIAS, slot] = share * sums[0, f] - slope * statistics[OFFSET, f]
+            table[BIAS, slot] = share * sums[0, within] - slope * statistics[OFFSET, f]
+
+
+@inline
+def _share(part: Part, task: int, tasks: int) -> tuple[int, int]:
+    first = task * part.tiles // tasks
+    return first, (task + 1) * part.tiles // tasks - first
 
 
 @subroutine
-def _normalize(
-    board: Any,
-    x: Any,
-    mask: Any,
-    dy: Any,
-    out: Any,
-    gamma: Any,
-    beta: Any,
-    statistics: Any,
-    epsilon: float,
-    floor: float,
-    measured: bool,
-    tiles: Any,
-    pitch: int,
-    slot_features: Any,
-    table: Any,
-    scratch: Any,
-    partial: Any,
-    sums: Any,
-    write_tasks: int,
+def _normalize_part(
+    x: Any, mask: Any, dy: Any, out: Any, features: Features, part: Part, room: Any, writes: int
 ) -> None:
+    board, table, scratch, partial, sums = room
     if first_task(board, _SET_UP, 1) == 0:
         table[:] = 0
-        _set_output_coefficients(table, slot_features, statistics, gamma, beta, epsilon)
+        if dy is not None or not features.measured:
+            _set_output_coefficients(features, part, table)
         next_task(board, _SET_UP, 1)
 
     # Sums around a pivot of zero are accurate for most data. Where they are not, the mean that
     # they give is the pivot of another attempt.
-    stage, tasks = _SET_UP + 1, len(partial)
+    stage, tasks, floor = _SET_UP + 1, len(partial), features.floor
     while tasks and stage < _WRITE:
         task = first_task(board, stage, tasks)
         while task >= 0:
-            share = tiles[_share(tiles, task, tasks)]
-            passes.sum_tiles(x, mask, dy, share, pitch, table, floor, scratch[task], partial[task])
+            tiles = _share(part, task, tasks)
+            passes.sum_tiles(x, mask, dy, part, tiles, table, floor, scratch[task], partial[task])
             task = next_task(board, stage, tasks)
         if first_task(board, stage + 1, 1) == 0:
-            _add_up(partial, slot_features, sums)
+            _add_up(partial, part.slot_features, sums)
             if dy is None:
-                board[stage, NOTE] = _conclude_statistics(sums, statistics)
-                _set_output_coefficients(table, slot_features, statistics, gamma, beta, epsilon)
+                board[stage, NOTE] = _conclude_statistics(features, part, sums)
+                _set_output_coefficients(features, part, table)
             else:
-                _conclude_gradients(table, slot_features, statistics, sums, epsilon, measured)
+                _conclude_gradients(features, part, sums, table)
             next_task(board, stage + 1, 1)
         stage = stage + 2 if board[stage, NOTE] else _WRITE
 
-    task = first_task(board, _WRITE, write_tasks)
+    task = first_task(board, _WRITE, writes)
     while task >= 0:
-        # Backward through the tensor, whose end the cache still holds from the sums.
-        share = tiles[_share(tiles, write_tasks - 1 - task if tasks else task, write_tasks)]
-        passes.write_tiles(x, mask, dy, share, pitch, table, floor, out)
-        task = next_task(board, _WRITE, write_tasks)
+        # Backward through the part, whose end the cache still holds from the sums.
+        tiles = _share(part, writes - 1 - task if tasks else task, writes)
+        passes.write_tiles(x, mask, dy, out, part, tiles, table, floor)
+        task = next_task(board, _WRITE, writes)
 
 
-@kernel
-def _launch(team: Any, *args: Any) -> None:
-    run_together(team, native.closure(_normalize, args))
+@subroutine
+def _normalize(
+    tensors: Any, features: Features, cut: tiling.Tiling, rooms: Any, alone: bool, writes: int
+) -> None:
+    """Threads work `alone` on parts in a room each, or else together on each part in its room."""
+    (x, mask, dy, out), (boards, tables, scratch, partial, sums) = tensors, rooms
+    queue = boards[-1]
+    at, number = (take_seat(queue), first_task(queue, 0, cut.parts)) if alone else (0, 0)
+    while 0 <= number < cut.parts:
+        if alone:
+            boards[at] = 0
+        room = boards[at], tables[at], scratch[at], partial[at], sums[at]
+        _normalize_part(x, mask, dy, out, features, tiling.part(cut, number), room, writes)
+        at, number = (at, next_task(queue, 0, cut.parts)) if alone else (at + 1, number + 1)
 
 
-def run(
-    team: Team,
-    out: Array,
-    tensors: tuple[Array, Array | None, Array | None],
-    vectors: tuple[Array, Array, Array],
-    *,
-    reduced: tuple[int, ...],
-    epsilon: float,
-    relu: bool,
-    measured: bool,
-) -> Array:
-    """Returns the sums, which for a backward call are the gradients of beta and gamma."""
-    (x, mask, dy), (gamma, beta, statistics) = tensors, vectors
-    tiles, pitch, slot_features = tiling.tile(x.shape, reduced)
-    slots = len(slot_features)
-    tasks = min(len(tiles), team.size * TASKS_PER_THREAD) if team.size > 1 else 1
-    # Each summing task has a row of partial sums, which must stay small beside the input.
-    summing = min(tasks, max(team.size, x.size // (256 * slots)))
-    if dy is None and not measured:
-        summing = 0
-    sums = np.empty((2, gamma.size))
-    _launch(
-        tuple(team),
-        new_board(),
-        source(x),
-        None if mask is None else source(np.broadcast_to(mask, x.shape)),
-        source(dy),
-        target(out),
-        source(gamma),
-        source(beta),
-        statistics.reshape(4, -1),
-        float(epsilon),
-        np.float32(0 if relu else np.nan),
-        measured,
-        tiles,
-        pitch,
-        slot_features,
-        aligned((5, (slots // WIDTH + 2) * WIDTH)),
-        aligned((summing, passes.SCRATCH)),
-        np.empty((summing, 2, slots)),
-        sums,
-        tasks if out.size else 0,
+@allocating
+def _rooms(cut: tiling.Tiling, count: int, summing: int, sums: int) -> tuple[np.ndarray, ...]:
+    slots, columns = len(cut.slot_features), cut.band
+    # A vector's room after each row, and an odd length that spreads rows over the cache's sets.
+    slots, columns = (slots // WIDTH + 2 | 1) * WIDTH, (columns // WIDTH + 1 | 1) * WIDTH
+    return (
+        new_boards(count + 1),
+        aligned(count * 5 * slots).reshape((count, 5, slots)),
+        aligned(count * summing * 3 * columns).reshape((count, summing, 3, columns)),
+        np.empty((count, summing, sums, slots)),
+        np.empty((count, sums, slots)),
     )
-    return sums.reshape(2, *gamma.shape)
+
+
+@allocating
+def run(
+    x: Any, mask: Any, dy: Any, out: Any, features: Features, shapes: Any, thread_limit: float
+) -> None:
+    """Write y to `out`, or dx if `dy` is given. An empty `out` leaves only the statistics."""
+    threads = team.size(len(x), thread_limit)
+    cut = tiling.cut(shapes[0], shapes[1], threads)
+    alone = threads == 1 or cut.parts >= TASKS_PER_THREAD * threads
+    tasks = 1 if alone else max(threads, TASKS_PER_THREAD * threads // cut.parts)
+    # Each summing task has a row of partial sums, which must stay small beside the input.
+    depth = len(x) // cut.parts // len(cut.slot_features)
+    summing = min(tasks, max(threads, depth // 256)) * (features.measured or dy is not None)
+    sums = 3 if mask is not None and dy is None else 2
+    rooms = _rooms(cut, threads if alone else cut.parts, summing, sums)
+    job = (x, mask, dy, out), features, cut, rooms, alone, tasks if len(out) else 0
+    team.run_together(threads, native.closure(_normalize, job))
+    native.keep_alive(job)

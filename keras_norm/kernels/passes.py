@@ -1,4 +1,4 @@
-"""The two passes of batch normalization over a range of tiles: one sums, one writes.
+"""The two passes of batch normalization over `(first, count)` tiles: one sums, one writes.
 
 Each serves the forward direction when `dy` is None and the backward one otherwise. Numba compiles
 away the branches on `dy` and `mask` being None.
@@ -11,14 +11,13 @@ import numpy as np
 from keras_norm.kernels import simd
 from keras_norm.kernels.compiler import inline, subroutine
 from keras_norm.kernels.simd import WIDTH, load, multiply_add, store, where
-from keras_norm.kernels.tiling import MAX_COLUMNS
+from keras_norm.kernels.tiling import Part, advance, seek, tile_at
 
 # Rows of the table of coefficients, which has a column for each slot:
 #   y = max((x - CENTRE) * SCALE + SHIFT, floor)
 #   dx = dy * SCALE + (x - CENTRE) * SLOPE + BIAS
 # A floor of 0 is ReLU. A floor of NaN fails every comparison, so it is none.
 CENTRE, SCALE, SHIFT, SLOPE, BIAS = range(5)
-SCRATCH = 2 * MAX_COLUMNS
 
 Vector = Any
 
@@ -66,13 +65,13 @@ def _gradient(dy: Any, at: int, count: int, centred: Vector, c: Any, floor: floa
 @inline
 def _add(
     x: Any, mask: Any, dy: Any, at: int, count: int, c: Any, floor: float, sums: Any
-) -> tuple[Vector, Vector]:
+) -> tuple[Vector, Vector, Vector]:
     centred, counted, usable = _read(x, mask, at, count, c[CENTRE])
     if dy is None:
         weight = centred = where(counted, centred, 0)
     else:
         weight = where(usable, _gradient(dy, at, count, centred, c, floor), 0)
-    return sums[0] + weight, multiply_add(weight, centred, sums[1])
+    return sums[0] + weight, multiply_add(weight, centred, sums[1]), sums[2] + where(counted, 1, 0)
 
 
 @inline
@@ -92,10 +91,13 @@ def _result(x: Any, mask: Any, dy: Any, at: int, count: int, c: Any, floor: floa
 def _add_to_scratch(
     x: Any, mask: Any, dy: Any, at: int, count: int, c: Any, floor: float, scratch: Any, j: int
 ) -> None:
-    sums = load(scratch, j, WIDTH), load(scratch, MAX_COLUMNS + j, WIDTH)
-    first, second = _add(x, mask, dy, at, count, c, floor, sums)
+    n = scratch.shape[1]
+    sums = load(scratch, j, WIDTH), load(scratch, n + j, WIDTH), load(scratch, 2 * n + j, WIDTH)
+    first, second, counted = _add(x, mask, dy, at, count, c, floor, sums)
     store(scratch, j, WIDTH, first)
-    store(scratch, MAX_COLUMNS + j, WIDTH, second)
+    store(scratch, n + j, WIDTH, second)
+    if mask is not None and dy is None:
+        store(scratch, 2 * n + j, WIDTH, counted)
 
 
 @subroutine
@@ -103,33 +105,37 @@ def sum_tiles(
     x: Any,
     mask: Any,
     dy: Any,
+    part: Part,
     tiles: Any,
-    pitch: int,
     table: Any,
     floor: float,
     scratch: Any,
     out: Any,
 ) -> None:
-    """Sum `w` and `w * (x - CENTRE)` by slot into `out`. `w` is `x - CENTRE`, or else `dy`."""
+    """Sum `w` and `w * (x - CENTRE)` by slot into `out`. `w` is `x - CENTRE`, or else `dy`.
+
+    With a mask and no `dy`, the third row of `out` counts the values.
+    """
+    cursor = seek(part, tiles[0])
+    rows = 3 if mask is not None and dy is None else 2
     out[:] = 0
-    for t in range(len(tiles)):
-        start, stop, slot, columns = tiles[t, 0], tiles[t, 1], tiles[t, 2], tiles[t, 3]
-        if pitch == 0:
+    for _ in range(tiles[1]):
+        (start, stop, slot), cursor = tile_at(part, cursor), advance(part, cursor)
+        if part.pitch == 0:
             c = _of_run(table, slot)
-            sums = simd.fill(0), simd.fill(0)
+            sums = simd.fill(0), simd.fill(0), simd.fill(0)
             while start + WIDTH <= stop:
                 sums = _add(x, mask, dy, start, WIDTH, c, floor, sums)
                 start += WIDTH
             if start < stop:
                 sums = _add(x, mask, dy, start, stop - start, c, floor, sums)
-            out[0, slot] += simd.total(sums[0])
-            out[1, slot] += simd.total(sums[1])
+            for row in range(rows):
+                out[row, slot] += simd.total(sums[row])
             continue
-        for j in range(0, columns, WIDTH):
-            store(scratch, j, WIDTH, simd.fill(0))
-            store(scratch, MAX_COLUMNS + j, WIDTH, simd.fill(0))
+        for row in range(rows):
+            scratch[row] = 0
         while start < stop:
-            length, j = min(columns, stop - start), 0
+            length, j = min(part.columns, stop - start), 0
             while j + WIDTH <= length:
                 c = _of_columns(table, slot + j)
                 _add_to_scratch(x, mask, dy, start + j, WIDTH, c, floor, scratch, j)
@@ -137,36 +143,38 @@ def sum_tiles(
             if j < length:
                 c = _of_columns(table, slot + j)
                 _add_to_scratch(x, mask, dy, start + j, length - j, c, floor, scratch, j)
-            start += pitch
-        first, second = out[0, slot:], out[1, slot:]
-        for j in range(columns):
-            first[j] += scratch[j]
-            second[j] += scratch[MAX_COLUMNS + j]
+            start += part.pitch
+        for row in range(rows):
+            totals, terms = out[row, slot:], scratch[row]
+            for j in range(part.columns):
+                totals[j] += terms[j]
 
 
 @subroutine
 def write_tiles(
-    x: Any, mask: Any, dy: Any, tiles: Any, pitch: int, table: Any, floor: float, out: Any
+    x: Any, mask: Any, dy: Any, out: Any, part: Part, tiles: Any, table: Any, floor: float
 ) -> None:
-    """Write y, or else dx."""
-    for t in range(len(tiles)):
-        start, stop, slot, columns = tiles[t, 0], tiles[t, 1], tiles[t, 2], tiles[t, 3]
-        if pitch == 0:
-            c = _of_run(table, slot)
-            # The last vector overlaps the one before, because partial stores are slow.
-            last = max(start, stop - WIDTH)
+    """Write y, or else dx. The output may be the memory of x, or else that of dy."""
+    cursor = seek(part, tiles[0])
+    for _ in range(tiles[1]):
+        (start, stop, slot), cursor = tile_at(part, cursor), advance(part, cursor)
+        # Partial stores are slow, so the last vector overlaps the one before. It is read first.
+        if part.pitch == 0:
+            c, last = _of_run(table, slot), max(start, stop - WIDTH)
+            tail = _result(x, mask, dy, last, stop - last, c, floor)
             while start < last:
                 store(out, start, WIDTH, _result(x, mask, dy, start, WIDTH, c, floor))
                 start += WIDTH
-            store(out, last, stop - last, _result(x, mask, dy, last, stop - last, c, floor))
+            store(out, last, stop - last, tail)
             continue
         while start < stop:
-            length, j = min(columns, stop - start), 0
+            length, j = min(part.columns, stop - start), 0
             last = max(0, length - WIDTH)
+            c = _of_columns(table, slot + last)
+            tail = _result(x, mask, dy, start + last, length - last, c, floor)
             while j < last:
                 c = _of_columns(table, slot + j)
                 store(out, start + j, WIDTH, _result(x, mask, dy, start + j, WIDTH, c, floor))
                 j += WIDTH
-            c, at, count = _of_columns(table, slot + last), start + last, length - last
-            store(out, at, count, _result(x, mask, dy, at, count, c, floor))
-            start += pitch
+            store(out, start + last, length - last, tail)
+            start += part.pitch

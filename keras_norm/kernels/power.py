@@ -32,13 +32,29 @@ def _any_power(base: Vector, power: float) -> Vector:
 
 
 @inline
-def inverse_power(base: Vector, beta: float) -> Vector:
-    """`base ** -beta` of positive, normal numbers."""
+def rough_fourth_root(base: Vector) -> Vector:
+    """`base ** -0.25` to 10 bits or more."""
+    half = simd.rough_rsqrt(base)
+    return half * simd.rough_rsqrt(half)
+
+
+@inline
+def _three_quarters(base: Vector, quarter: Vector) -> tuple[Vector, Vector]:
+    """Division and exact roots are slow. This corrects the rough fourth root by a series."""
+    half = quarter * quarter
+    error = multiply_add(base * half, half, -1)
+    factor = multiply_add(multiply_add(error, 21 / 32, -3 / 4), error, 1) * (half * quarter)
+    reciprocal = multiply_add(error - 1, error, 1) * (half * half)
+    infinite = np.inf <= base
+    return where(infinite, 0, factor), where(infinite, 0, reciprocal)
+
+
+@inline
+def inverse_powers(base: Vector, rough_root: Vector, beta: float) -> tuple[Vector, Vector]:
+    """`base ** -beta` and `1 / base`, of positive, normal numbers."""
     if beta == 0.75:
-        root = simd.sqrt(base)
-        return 1 / (root * simd.sqrt(root))
+        return _three_quarters(base, rough_root)
+    reciprocal = 1 / base
     if beta == 0.5:
-        return simd.sqrt(1 / base)
-    if beta == 1:
-        return 1 / base
-    return _any_power(base, -beta)
+        return simd.sqrt(reciprocal), reciprocal
+    return reciprocal if beta == 1 else _any_power(base, -beta), reciprocal

@@ -16,6 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from keras_norm.kernels.compiler import x86_has
+
 WIDTH = 16
 
 _INT32 = ir.IntType(32)
@@ -112,6 +114,33 @@ def sqrt(_: Any, a: Any) -> Any:
 
 
 @intrinsic
+def rough_rsqrt(_: Any, a: Any) -> Any:
+    """`a ** -0.5` to 11 bits or more."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        if not x86_has("avx"):
+            return builder.fdiv(_FLOATS(1.0), _llvm("sqrt")(builder, vector))
+        halves = []
+        for start in (0, 8):
+            lanes = ir.VectorType(_INT32, 8)(list(range(start, start + 8)))
+            half = builder.shuffle_vector(vector, vector, lanes)
+            halves.append(_call(builder, "llvm.x86.avx.rsqrt.ps.256", half.type, half))
+        return builder.shuffle_vector(*halves, _INTS(list(range(WIDTH))))
+
+    return _lanewise(_floats, emit, a)
+
+
+@intrinsic
+def masked(_: Any, a: Any, bits: Any) -> Any:
+    """The lanes of `a` where `bits` is all ones, and zero where it is zero. Quicker than `where`."""
+
+    def emit(builder: Any, *vectors: Any) -> Any:
+        return builder.bitcast(builder.and_(*(builder.bitcast(v, _INTS) for v in vectors)), _FLOATS)
+
+    return _lanewise(_floats, emit, a, bits)
+
+
+@intrinsic
 def absolute(_: Any, a: Any) -> Any:
     return _lanewise(_floats, _llvm("fabs"), a)
 
@@ -183,6 +212,8 @@ def _decode(builder: Any, dtype: Any, stored: Any) -> Any:
         return builder.bitcast(builder.shl(builder.zext(stored, _INTS), _INTS(16)), _FLOATS)
     if dtype == _FLOAT16:
         return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS)
+    if dtype == types.int32:  # Bit masks.
+        return builder.bitcast(stored, _FLOATS)
     if dtype == types.boolean:
         return builder.icmp_unsigned("!=", stored, stored.type(0))
     return stored
@@ -247,3 +278,16 @@ def store(_: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
                 _call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), *operands)
 
     return types.none(array, types.intp, types.intp, vector), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to bring a flat position into the cache. It may lie outside the array."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        address = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        read_into_all_levels = _INT32(0), _INT32(3), _INT32(1)
+        pointer = builder.bitcast(address, cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *read_into_all_levels)
+
+    return types.none(array, types.intp), generate

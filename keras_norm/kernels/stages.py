@@ -7,7 +7,7 @@ finish alone, so others that are late or absent cost speed and nothing else.
 import numpy as np
 
 from keras_norm.kernels import native
-from keras_norm.kernels.compiler import inline, subroutine
+from keras_norm.kernels.compiler import allocating, inline, subroutine
 
 TASKS_PER_THREAD = 8
 _MAX_STAGES = 8
@@ -15,8 +15,9 @@ _MAX_STAGES = 8
 _CLAIMED, _DONE, _SEATED, NOTE = range(4)
 
 
-def new_board() -> np.ndarray:
-    return np.zeros((_MAX_STAGES, 8), np.int64)
+@allocating
+def new_boards(count: int) -> np.ndarray:
+    return np.zeros((count, _MAX_STAGES, 8), np.int64)
 
 
 @subroutine
@@ -33,13 +34,13 @@ def _claim(board: np.ndarray, stage: int, tasks: int, finished: int) -> int:
 @inline
 def first_task(board: np.ndarray, stage: int, tasks: int) -> int:
     """Claim a task of `stage`. Returns -1 once all of its tasks are done."""
-    return _claim(board, np.intp(stage), np.intp(tasks), np.intp(0))
+    return _claim(board, stage, tasks, 0)
 
 
 @inline
 def next_task(board: np.ndarray, stage: int, tasks: int) -> int:
     """Report the task in hand as done, then act as `first_task`."""
-    return _claim(board, np.intp(stage), np.intp(tasks), np.intp(1))
+    return _claim(board, stage, tasks, 1)
 
 
 @inline

@@ -1,81 +1,202 @@
-"""Cuts a tensor with any kept axes into tiles that two kinds of loop can walk.
+"""Cuts a tensor with any kept axes into parts, and those into tiles that two kinds of loop can walk.
 
-A tile is `(start, stop, slot, columns)` in flat positions. With a `pitch`, it is rows that lie
-`pitch` apart, and column `j` of each belongs to slot `slot + j`. Without one, it is a contiguous
-run that belongs to `slot` alone. Each slot belongs to one feature. A feature has several slots
-when short rows were joined to fill the vectors.
+The tensor is a series of blocks. Blocks that hold the same features are the members of a group. A
+block is either one run of a single feature, or rows that lie `pitch` apart, in which each column
+has a feature. A slot is a run or a column: the place of a sum and of a set of coefficients. A
+feature has several slots if short rows were joined to fill the vectors.
+
+A part is all the values of some features: a few groups, or a band of one group's columns. Parts
+are independent, so one that fits the cache is read from memory once for both passes. A tile is the
+piece of a block that is summed in float32.
 """
 
-import functools
-import itertools
-import math
 from typing import NamedTuple
 
 import numpy as np
 
+from keras_norm.kernels.calls import positions, product
+from keras_norm.kernels.compiler import allocating, inline, subroutine
 from keras_norm.kernels.simd import WIDTH
 
-MAX_COLUMNS = 1024  # A tile's coefficients and sums stay in the first-level cache.
 _MAX_ROWS = 64  # The length of a float32 sum. Tiles are added up in float64.
 _MAX_RUN = _MAX_ROWS * WIDTH * 2
-_MIN_RUN = 2 * WIDTH
-_MIN_PITCH = 8 * WIDTH
+_MIN_BLOCK = _MIN_PITCH = 8 * WIDTH
+_MAX_JOINED = 1024
+_PART = 1 << 15  # Elements, for which the second-level cache has room.
+_STRETCH = 1 << 10  # Contiguous elements that the prefetcher needs to reach its speed.
+# With many values to a column, reading in order matters most. With few, the work for each does.
+_WIDE_BAND, _DEEP = 4096, 256
 
 
 class Tiling(NamedTuple):
-    tiles: np.ndarray
-    pitch: int
+    group_starts: np.ndarray
+    member_starts: np.ndarray
+    slot_features: np.ndarray  # Counted from the first feature of a part.
+    block: int
+    tile: int
+    pitch: int  # 0 for runs.
+    columns: int  # Of a group.
+    features: int  # Likewise.
+    band: int  # Columns of a part.
+    groups: int  # Of a part.
+    parts: int
+
+
+class Part(NamedTuple):
+    group_starts: np.ndarray
+    member_starts: np.ndarray
     slot_features: np.ndarray
+    block: int
+    tile: int
+    pitch: int
+    first_column: int
+    columns: int
+    first_feature: int
+    features: int
+    tiles: int
 
 
-def _merge_axes(shape: tuple[int, ...], reduced: tuple[int, ...]) -> list[tuple[int, bool]]:
-    """(length, is kept) of each stretch of like axes."""
-    axes = [(n, axis not in reduced) for axis, n in enumerate(shape) if n != 1]
-    stretches = itertools.groupby(axes, key=lambda axis: axis[1])
-    return [(math.prod(n for n, _ in stretch), kept) for kept, stretch in stretches]
+@allocating
+def _merge_axes(shape: np.ndarray, kept_shape: np.ndarray) -> np.ndarray:
+    """The lengths of the stretches of like axes: reduced ones at even places, kept ones at odd."""
+    lengths, last = np.empty(len(shape) + 2, np.int64), 0
+    lengths[0] = 1
+    for axis, length in enumerate(shape):
+        if length != 1 and (kept_shape[axis] != 1) != last % 2:
+            last += 1
+            lengths[last] = 1
+        lengths[last] *= length
+    return lengths[: last + 1]
 
 
-def _features(axes: list[tuple[int, bool]]) -> np.ndarray:
-    """The feature of each position of `axes`, in memory order."""
-    kept_shape = [n if kept else 1 for n, kept in axes]
-    numbers = np.arange(math.prod(kept_shape)).reshape(kept_shape)
-    return np.broadcast_to(numbers, [n for n, _ in axes]).ravel()
+@subroutine
+def _rows_axis(lengths: np.ndarray) -> int:
+    """The last reduced axis that makes long enough blocks."""
+    for axis in range((len(lengths) - 1) // 2 * 2, 0, -2):
+        # A short run is still better than a column that is shorter.
+        beats_columns = axis == len(lengths) - 1 and lengths[axis] >= max(WIDTH, lengths[axis - 2])
+        if product(lengths[axis:]) >= _MIN_BLOCK or beats_columns:
+            return axis
+    return 0
 
 
-def _split(
-    axes: list[tuple[int, bool]],
-) -> tuple[list[tuple[int, bool]], int, list[tuple[int, bool]]]:
-    """Outer axes, the number of rows that follow each other with the same features, row axes."""
-    for cut in range(len(axes) - 1, -1, -1):
-        rows, kept = axes[cut]
-        row_length = math.prod(n for n, _ in axes[cut + 1 :])
-        if not kept and rows * row_length >= (_MIN_RUN if row_length == 1 else _MIN_PITCH):
-            return axes[:cut], rows, axes[cut + 1 :]
-    return [], 1, axes
+@allocating
+def _starts(lengths: np.ndarray, first: int, stop: int) -> np.ndarray:
+    """The positions of the indices along every other axis from `first` to `stop`."""
+    own, strides = np.empty(stop, np.int64), np.empty(stop, np.int64)
+    for axis in range(stop):
+        own[axis] = lengths[axis] if axis % 2 == first else 1
+        strides[axis] = product(lengths[axis + 1 :])
+    return positions(own, strides)
 
 
-@functools.lru_cache(maxsize=128)
-def tile(shape: tuple[int, ...], reduced: tuple[int, ...]) -> Tiling:
-    outer, rows, row_axes = _split(_merge_axes(shape, reduced))
-    block_features, row_features = _features(outer), _features(row_axes)
-    groups, length = int(block_features.max()) + 1, len(row_features)
-    block = rows * length
-    if length == 1:
-        pitch, slots, step = 0, 1, _MAX_RUN
-    else:
-        whole_vectors = math.lcm(length, WIDTH)
-        joined = whole_vectors * -(-_MIN_PITCH // whole_vectors)
-        pitch = slots = joined if joined <= min(MAX_COLUMNS, block // 8) else length
-        step = _MAX_ROWS * pitch
-    blocks, offsets, columns = np.ix_(
-        np.arange(len(block_features)), np.arange(0, block, step), np.arange(0, slots, MAX_COLUMNS)
+@allocating
+def _row_features(row: np.ndarray, columns: int) -> np.ndarray:
+    """The features of the first `columns` of a row, whose axes are kept and reduced in turn."""
+    lengths, strides, features = np.empty(len(row), np.int64), np.empty(len(row), np.int64), 1
+    for axis in range(len(row) - 1, -1, -1):
+        lengths[axis] = row[axis] if axis else columns // product(row[1:])
+        strides[axis] = 0 if axis % 2 else features
+        features *= 1 if axis % 2 else row[axis]
+    return positions(lengths, strides)
+
+
+@inline
+def _pieces(total: int, most: int) -> int:
+    return -(-total // most)
+
+
+@allocating
+def cut(shape: np.ndarray, kept_shape: np.ndarray, threads: int) -> Tiling:
+    """`kept_shape` is `shape` with a 1 for each reduced axis."""
+    lengths = _merge_axes(shape, kept_shape)
+    axis = _rows_axis(lengths)
+    group_starts, member_starts = _starts(lengths, 1, axis), _starts(lengths, 0, axis)
+    row = lengths[axis + 1 :]
+    block, length = product(lengths[axis:]), product(row)
+    features = product(kept_shape) // len(group_starts)
+
+    columns = length
+    while columns % WIDTH or columns < _MIN_PITCH:
+        columns += length
+    if length == 1 or columns > min(_MAX_JOINED, block // 8):
+        columns = length
+    # A band ends where an index of the row's first axis does, so that it holds whole features.
+    unit = product(row[1:])
+    widest = _WIDE_BAND if block // length * len(member_starts) >= _DEEP else _MAX_JOINED
+    units = _pieces(length // unit, _pieces(columns, widest))
+    whole = WIDTH if unit == 1 else 1
+    band = columns if columns <= widest else _pieces(units, whole) * whole * unit
+    bands = _pieces(columns, band)
+
+    groups = max(_PART // (block * len(member_starts)), _pieces(_STRETCH, block))
+    groups = 1 if bands > 1 else min(groups, _pieces(len(group_starts), threads))
+    row_features = _row_features(row, min(band, length))
+    slot_features = np.empty(groups * band, np.int64)
+    for group in range(groups):
+        column = 0
+        for slot in range(group * band, (group + 1) * band):
+            slot_features[slot] = group * features + row_features[column]
+            column = column + 1 if column + 1 < length else 0
+    pitch = 0 if length == 1 else columns
+    return Tiling(
+        group_starts,
+        member_starts,
+        slot_features,
+        block,
+        _MAX_ROWS * pitch if pitch else _MAX_RUN,
+        pitch,
+        columns,
+        features,
+        band,
+        groups,
+        _pieces(len(group_starts), groups) * bands,
     )
-    fields = np.broadcast_arrays(
-        blocks * block + offsets + columns,
-        blocks * block + np.minimum(offsets + step, block),
-        block_features[blocks] * slots + columns,
-        np.minimum(slots - columns, MAX_COLUMNS),
+
+
+@inline
+def part(tiling: Tiling, number: int) -> Part:
+    bands = _pieces(tiling.columns, tiling.band)
+    group, column = number // bands * tiling.groups, number % bands * tiling.band
+    group_starts = tiling.group_starts[group : group + tiling.groups]
+    columns, groups = min(tiling.band, tiling.columns - column), len(group_starts)
+    return Part(
+        group_starts,
+        tiling.member_starts,
+        tiling.slot_features[: groups * columns],
+        tiling.block,
+        tiling.tile,
+        tiling.pitch,
+        column,
+        columns,
+        group * tiling.features + column * tiling.features // tiling.columns,
+        groups * columns * tiling.features // tiling.columns,
+        len(tiling.member_starts) * groups * _pieces(tiling.block, tiling.tile),
     )
-    row_slots = np.tile(row_features, slots // length)
-    slot_features = np.arange(groups)[:, None] * (row_features.max() + 1) + row_slots
-    return Tiling(np.stack(fields, axis=-1).reshape(-1, 4), pitch, slot_features.ravel())
+
+
+# A cursor is `(member, group, offset in the block)`. It moves in the order of memory.
+
+
+@inline
+def seek(part: Part, tile: int) -> tuple[int, int, int]:
+    block, within = divmod(tile, _pieces(part.block, part.tile))
+    member, group = divmod(block, len(part.group_starts))
+    return member, group, within * part.tile
+
+
+@inline
+def advance(part: Part, cursor: tuple[int, int, int]) -> tuple[int, int, int]:
+    member, group, offset = cursor
+    if offset + part.tile < part.block:
+        return member, group, offset + part.tile
+    return (member, group + 1, 0) if group + 1 < len(part.group_starts) else (member + 1, 0, 0)
+
+
+@inline
+def tile_at(part: Part, cursor: tuple[int, int, int]) -> tuple[int, int, int]:
+    """Its start and stop in the tensor, and its first slot in the part."""
+    member, group, offset = cursor
+    block = part.member_starts[np.uintp(member)] + part.group_starts[np.uintp(group)]
+    stop = block + min(offset + part.tile, part.block)
+    return block + offset + part.first_column, stop, group * part.columns

@@ -59,7 +59,7 @@ def test_checkpoint_inside_scan(case):
 def test_an_export_holds_no_kernel(case, kernel_calls):
     exported = jax.export.export(jax.jit(pull_back(case)))(X, DY)
     assert_close(exported.call(X, DY), case.gradient(DY, X))
-    assert not kernel_calls
+    assert not kernel_calls()
 
 
 def test_state_leaves_a_checkpoint_through_stateless_call():

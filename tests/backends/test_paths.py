@@ -30,5 +30,5 @@ def test_all_three_layers(rng, kernel_calls, shape, large):
     dhidden = reference.cross_map_norm_gradient(dy * gamma, hidden, *rule)
     assert_close(dx, reference.batch_norm_gradients(dhidden, x, *norm)[0])
     expected = {"BatchNorm", "CrossMapNorm"} | (set() if BACKEND == "jax" else {"ScaleShift"})
-    served = {type(step.operation).__name__ for step in kernel_calls if step.is_backward}
+    served = {step.operation for step in kernel_calls() if step.is_backward}
     assert served == (expected if large and on_cpu() else set())

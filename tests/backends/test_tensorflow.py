@@ -35,7 +35,7 @@ def test_first_order(case, mode, kernel_calls):
     assert_close(
         run(mode, lambda x, dy: gradient(case.function, x, dy), X, DY), case.gradient(DY, X)
     )
-    assert any(step.is_backward for step in kernel_calls) == (mode != "xla")
+    assert any(step.is_backward for step in kernel_calls()) == (mode != "xla")
 
 
 @each_case
@@ -82,7 +82,7 @@ def test_a_traced_graph_is_free_of_kernels(case, tmp_path):
 
     assert_close(run("xla", module.step, X, DY), case.gradient(DY, X))
     tf.saved_model.save(module, str(tmp_path))
-    assert b"PyFunc" not in (tmp_path / "saved_model.pb").read_bytes()
+    assert b"KerasNormKernel" not in (tmp_path / "saved_model.pb").read_bytes()
 
 
 def test_unknown_sizes_choose_their_path_as_they_run(rng, kernel_calls):
@@ -92,7 +92,7 @@ def test_unknown_sizes_choose_their_path_as_they_run(rng, kernel_calls):
         assert_close(
             function(tf.constant(x)), reference.batch_norm(x, np.ones(4), np.zeros(4), (0, 1))
         )
-        assert bool(kernel_calls) == fast
+        assert bool(kernel_calls()) == fast
 
 
 @pytest.mark.parametrize("examples", [0, 3, 8, 11])

@@ -6,19 +6,14 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from keras_norm.kernels import batch_norm, cross_map
-from keras_norm.kernels.team import assemble
+from keras_norm.backends.operations import BatchNorm, CrossMapNorm, ScaleShift, Step
 from tests import reference
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, run_kernel
 
 pytestmark = pytest.mark.backends("numpy")
 
 lengths = st.sampled_from([1, 2, 3, 7, 16, 17, 33, 64, 130, 1100, 5000])
-shapes = st.lists(lengths, min_size=1, max_size=5).filter(lambda s: np.prod(s, dtype=float) < 3e5)
-
-
-def team_of(size):
-    return assemble(2**40, size)
+shapes = st.lists(lengths, min_size=1, max_size=5).filter(lambda s: np.prod(s, dtype=float) < 1.2e6)
 
 
 def guarded(shape, dtype="float32"):
@@ -37,12 +32,10 @@ def test_batch_norm(shape, axes, masked, threads):
     mask = rng.random([n if rng.random() < 0.6 else 1 for n in shape]) < 0.8 if masked else None
     (y, y_intact), (dx, dx_intact) = guarded(shape), guarded(shape)
     statistics, dgamma, dbeta = (np.empty(s, "float32") for s in ((4, *kept), kept, kept))
-    team, options = team_of(threads), {"reduced": reduced, "epsilon": 0.1, "relu": False}
+    operation, inputs = BatchNorm(reduced, 0.1, False), [x, gamma, beta, *[mask] * masked]
 
-    batch_norm.batch_norm(team, (y, statistics), x, gamma, beta, mask, **options)
-    batch_norm.batch_norm_gradients(
-        team, (dx, dgamma, dbeta), dy, statistics, x, gamma, beta, mask, **options
-    )
+    run_kernel(Step(operation), inputs, [y, statistics], threads)
+    run_kernel(Step(operation, True), [dy, statistics, *inputs], [dx, dgamma, dbeta], threads)
 
     truth = x, gamma, beta, reduced
     assert y_intact()
@@ -70,8 +63,8 @@ def test_cross_map_norm(shape, axis, window, beta, threads):
     rule = {"window": window, "alpha": 0.7, "beta": beta, "k": 0.5, "axes": (axis % len(shape),)}
     (y, y_intact), (dx, dx_intact) = guarded(shape), guarded(shape)
 
-    cross_map.cross_map_norm(team_of(threads), [y], x, **rule)
-    cross_map.cross_map_norm_gradients(team_of(threads), [dx], dy, x, **rule)
+    run_kernel(Step(CrossMapNorm(**rule)), [x], [y], threads)
+    run_kernel(Step(CrossMapNorm(**rule), True), [dy, x], [dx], threads)
 
     assert y_intact()
     assert dx_intact()
@@ -86,7 +79,7 @@ def test_any_power_is_accurate_over_the_whole_range(beta):
         np.empty_like(x),
         {"window": (0, 0), "alpha": 1, "beta": beta, "k": 1e-12, "axes": (1,)},
     )
-    cross_map.cross_map_norm(assemble(0), [y], x, **rule)
+    run_kernel(Step(CrossMapNorm(**rule)), [x], [y])
     np.testing.assert_allclose(y, reference.cross_map_norm(x, **rule), rtol=2e-5)
 
 
@@ -94,9 +87,7 @@ def test_any_power_is_accurate_over_the_whole_range(beta):
 def test_every_16_bit_float_is_read_and_rounded_as_numpy_does(dtype):
     x = np.arange(2**16, dtype="uint16").view(dtype)
     y = np.empty_like(x)
-    batch_norm.scale_shift(
-        assemble(0), [y], x, np.array(1.25, "f"), np.array(0, "f"), shift_first=False
-    )
+    run_kernel(Step(ScaleShift(False)), [x, np.array(1.25, "f"), np.array(0, "f")], [y])
     with np.errstate(all="ignore"):
         expected = (x.astype("float32") * np.float32(1.25)).astype(dtype)
         np.testing.assert_array_equal(y.astype("float32"), expected.astype("float32"))

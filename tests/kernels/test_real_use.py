@@ -44,7 +44,7 @@ def test_predict_and_train_from_several_threads(rng, kernel_calls):
         results = list(pool.map(work, inputs * 6))
     for actual, wanted in zip(results, expected * 6, strict=True):
         np.testing.assert_array_equal(actual, wanted)
-    assert len(kernel_calls) >= 2 * 28 * on_cpu()
+    assert len(kernel_calls()) >= 2 * 28 * on_cpu()
 
 
 def test_numpy_arrays_that_are_not_contiguous(rng):

@@ -76,7 +76,7 @@ def test_train_save_and_reload(rng, tmp_path, kernel_calls, kind):
     x = normal(rng, (10, 60, 50, 6)) + 2
     model.fit(x, x, batch_size=4, verbose=0)
     assert array(layers[0].update_count) == 3
-    assert not on_cpu() or {type(s.operation).__name__ for s in kernel_calls if s.is_backward} >= {
+    assert not on_cpu() or {s.operation for s in kernel_calls() if s.is_backward} >= {
         "BatchNorm",
         "CrossMapNorm",
     }
@@ -150,7 +150,7 @@ def test_half_precision_is_right_to_its_rounding(rng, kernel_calls, policy, rows
         rounding = 2**-8 if dtype == "bfloat16" else 2**-11
         np.testing.assert_allclose(y, wanted_y, rounding, 1e-5)
         np.testing.assert_allclose(dx, wanted_dx, rounding, 1e-5)
-    assert bool(kernel_calls) == (rows > 16 and on_cpu())
+    assert bool(kernel_calls()) == (rows > 16 and on_cpu())
 
 
 def check_float64():

@@ -52,7 +52,7 @@ def test_training_matches_float64(rng, kernel_calls, implementation, case, relu,
     for actual, wanted in zip(gradients, expected, strict=True):
         assert_close(actual, wanted)
     fast = implementation == "auto" and case != "small" and on_cpu()
-    assert {step.is_backward for step in kernel_calls} == ({False, True} if fast else set())
+    assert {step.is_backward for step in kernel_calls()} == ({False, True} if fast else set())
 
 
 @pytest.mark.parametrize("case", ["small", "last", "first"])
@@ -77,7 +77,7 @@ def test_given_statistics_match_float64(rng, kernel_calls, implementation, case)
             lambda v, i=i: truth(*inputs[:i], v, *inputs[i + 1 :]), inputs[i], 1, step=1e-7
         )
         assert_close(gradient, (slope * dy).sum(reduced if i else ()))
-    assert bool(kernel_calls) == (
+    assert bool(kernel_calls()) == (
         implementation == "auto" and case != "small" and BACKEND != "jax" and on_cpu()
     )
 

@@ -29,7 +29,7 @@ def test_matches_float64(rng, kernel_calls, implementation, shape, axis, size, w
     assert_close(y, reference.cross_map_norm(x, window, 1.5, beta, 2, axis))
     assert_close(dx, reference.cross_map_norm_gradient(dy, x, window, 1.5, beta, 2, axis))
     fast = fast and implementation == "auto" and on_cpu()
-    assert {step.is_backward for step in kernel_calls} == ({False, True} if fast else set())
+    assert {step.is_backward for step in kernel_calls()} == ({False, True} if fast else set())
 
 
 @pytest.mark.backends("numpy", "torch")
