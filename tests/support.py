@@ -7,9 +7,9 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_norm.backends.operations import kernels
-from keras import ops
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parent.parent

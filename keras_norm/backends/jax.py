@@ -4,9 +4,7 @@ A foreign function cannot be differentiated, batched, partitioned or exported, a
 forward mode. A primitive has a rule for each of these.
 """
 
-import ctypes
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from keras_norm import stack
 from keras_norm.backends.base import Backend, Replicas
 from keras_norm.backends.operations import Operation, Step, kernels
 from keras_norm.maths import Tensor, working_dtype
@@ -60,8 +59,15 @@ def _output_types(*args: Any, step: Step) -> list[Any]:
 
 
 def _jvp(primals: Any, tangents: Any, *, step: Step) -> tuple[Any, Any]:
-    tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
     operation = step.operation
+    if (
+        operation.elementwise
+        and step == Step(operation)
+        and all(type(t) is ad.Zero for t in tangents[1:])
+    ):
+        # With frozen weights the derivative is one product, which XLA can fuse.
+        return jax.jvp(lambda x: step.portable(x, *primals[1:]), primals[:1], tangents[:1])
+    tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
     if step != Step(operation) or not operation.differentiable:
         return jax.jvp(functools.partial(_differentiable_form, step), list(primals), tangents)
     y, *saved = _primitive.bind(*primals, step=step)
@@ -91,9 +97,9 @@ def _portable(*args: Tensor, step: Step) -> tuple[Tensor, ...]:
 
 @functools.cache
 def _target() -> str:
-    handler = ctypes.c_void_p(kernels("xla_bridge").handler())
-    jax.ffi.register_ffi_target("keras_norm", jax.ffi.pycapsule(handler), "cpu")
-    return "keras_norm"
+    bridge = kernels("xla_bridge")
+    jax.ffi.register_ffi_target(bridge.TARGET, jax.ffi.pycapsule(bridge.handler()), "cpu")
+    return str(bridge.TARGET)
 
 
 def _kernel(*args: Tensor, step: Step) -> Any:
@@ -111,6 +117,7 @@ def _lower(context: Any, *args: Any, step: Step) -> Any:
     use_kernel = (
         on_this_host
         and not isinstance(step, _Tangent)
+        and (step.is_backward or not step.operation.elementwise)  # XLA fuses it with neighbours.
         and step.operation.has_kernel([t.shape for t in inputs], [t.dtype.name for t in inputs])
     )
     return mlir.lower_fun(_kernel if use_kernel else _portable)(context, *args, step=step)
@@ -138,10 +145,9 @@ def _run_small(function: Callable[..., Any], options: Hashable, *tensors: Tensor
 
 def _is_converting_to_onnx() -> bool:
     """jax2onnx reads the traced program and knows only JAX's own primitives."""
-    frame = inspect.currentframe() if "jax2onnx" in sys.modules else None
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith("jax2onnx."):
-        frame = frame.f_back
-    return frame is not None
+    return "jax2onnx" in sys.modules and stack.is_within(
+        lambda frame: frame.f_globals.get("__name__", "").startswith("jax2onnx.")
+    )
 
 
 class Adapter(Backend):
@@ -150,7 +156,7 @@ class Adapter(Backend):
             return operation.forward(*inputs)
         # The primitive's types say nothing of meshes.
         unsharded = all(jax.typeof(t).sharding.mesh.empty for t in inputs)
-        return _run(operation, unsharded and not operation.elementwise, *inputs)
+        return _run(operation, unsharded, *inputs)
 
     def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
         return _run_small(function, options, *tensors)

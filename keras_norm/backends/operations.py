@@ -19,18 +19,10 @@ import numpy as np
 from keras_norm.axes import Axes, Shape
 from keras_norm.maths import Tensor, batch_norm, cross_map, scale_shift, statistics
 
-SMALL = 1 << 16
+SMALL = 1 << 15
 """Smaller tensors never start the compiler, which they could not repay."""
 
-LARGER_THRESHOLDS = {
-    ("jax", "BatchNorm"): 1 << 20,
-    ("jax", "Measure"): 1 << 20,
-    ("jax", "CrossMapNorm"): 1 << 17,
-    ("tensorflow", "Normalize"): 1 << 21,
-    ("tensorflow", "ScaleShift"): 1 << 21,
-    ("torch", "Normalize"): 1 << 20,
-    ("torch", "ScaleShift"): 1 << 20,
-}
+LARGER_THRESHOLDS = {("tensorflow", "ScaleShift"): 1 << 17, ("torch", "ScaleShift"): 1 << 19}
 """The sizes from which a kernel repays its call, where the benchmark puts them above `SMALL`."""
 
 _NUMBA_IS_INSTALLED = importlib.util.find_spec("numba") is not None

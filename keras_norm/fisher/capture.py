@@ -6,14 +6,13 @@ of a layer share its probes, so their contributions add up.
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import keras
 from keras import ops
 
-from keras_norm import axes
+from keras_norm import axes, stack
 from keras_norm.fisher.sites import weights_of
 from keras_norm.interception import intercept, replaced
 from keras_norm.layers import MovingStatsNormalization, ScaleShift
@@ -122,9 +121,8 @@ def _random_call(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Te
 
 def _check_recorded(layer: keras.Layer) -> None:
     """`tf.recompute_grad` would give the probes zero gradients. Only its frame gives it away."""
-    if keras.backend.backend() == "tensorflow" and any(
-        frame.f_code.co_qualname.startswith("recompute_grad.")
-        for frame, _ in traceback.walk_stack(None)
+    if keras.backend.backend() == "tensorflow" and stack.is_within(
+        lambda frame: frame.f_code.co_qualname.startswith("recompute_grad.")
     ):
         raise ValueError(
             f"Layer '{layer.name}' runs inside `keras.remat`, where TensorFlow hides gradients. "

@@ -30,5 +30,7 @@ def aligned(count: int) -> np.ndarray:
 @subroutine
 def prepare_output(address: int, size: int) -> None:
     """Fresh memory otherwise faults in 4 kB at a time, which takes longer than the kernel."""
-    if size >= 2 * _HUGE_PAGE and _madvise()[0, 0]:
-        native.call(_madvise()[0, 0], (address - address % mmap.PAGESIZE, size, _ADVICE))
+    if size >= _HUGE_PAGE // 2 and _madvise()[0, 0]:
+        # Whole huge pages, because a framework's buffers share them.
+        start, stop = address // _HUGE_PAGE, -(-(address + size) // _HUGE_PAGE)
+        native.call(_madvise()[0, 0], (start * _HUGE_PAGE, (stop - start) * _HUGE_PAGE, _ADVICE))

@@ -24,6 +24,7 @@ from keras_norm.kernels.tiling import Part
 
 PIVOT, OFFSET, VARIANCE, COUNT = range(4)
 _ATTEMPTS = 3
+_CACHED = 1 << 12  # Elements.
 _SET_UP, _WRITE = 0, 1 + 2 * _ATTEMPTS  # Stages. Each attempt between them sums, then concludes.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -129,7 +130,16 @@ def _normalize_part(
         task = first_task(board, stage, tasks)
         while task >= 0:
             tiles = _share(part, task, tasks)
-            passes.sum_tiles(x, mask, dy, part, tiles, table, floor, scratch[task], partial[task])
+            partial[task] = 0
+            # Under fixed statistics dx needs no sums, so it follows while the tiles are cached.
+            step = tiles[1] if features.measured else max(1, _CACHED // min(part.tile, part.block))
+            for first in range(tiles[0], tiles[0] + tiles[1], max(step, 1)):
+                some = first, min(step, tiles[0] + tiles[1] - first)
+                passes.sum_tiles(
+                    x, mask, dy, part, some, table, floor, scratch[task], partial[task]
+                )
+                if not features.measured:
+                    passes.write_tiles(x, mask, dy, out, part, some, table, floor)
             task = next_task(board, stage, tasks)
         if first_task(board, stage + 1, 1) == 0:
             _add_up(partial, part.slot_features, sums)
@@ -141,7 +151,7 @@ def _normalize_part(
             next_task(board, stage + 1, 1)
         stage = stage + 2 if board[stage, NOTE] else _WRITE
 
-    task = first_task(board, _WRITE, writes)
+    task = first_task(board, _WRITE, writes) if dy is None or features.measured else -1
     while task >= 0:
         # Backward through the part, whose end the cache still holds from the sums.
         tiles = _share(part, writes - 1 - task if tasks else task, writes)

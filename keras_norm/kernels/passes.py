@@ -112,13 +112,12 @@ def sum_tiles(
     scratch: Any,
     out: Any,
 ) -> None:
-    """Sum `w` and `w * (x - CENTRE)` by slot into `out`. `w` is `x - CENTRE`, or else `dy`.
+    """Add `w` and `w * (x - CENTRE)` by slot to `out`. `w` is `x - CENTRE`, or else `dy`.
 
     With a mask and no `dy`, the third row of `out` counts the values.
     """
     cursor = seek(part, tiles[0])
     rows = 3 if mask is not None and dy is None else 2
-    out[:] = 0
     for _ in range(tiles[1]):
         (start, stop, slot), cursor = tile_at(part, cursor), advance(part, cursor)
         if part.pitch == 0:

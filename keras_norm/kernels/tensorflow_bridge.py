@@ -13,7 +13,6 @@ from numba import types
 
 from keras_norm.kernels import calls, compiler, dispatch, native
 
-OPERATION = "KerasNormKernel"
 _SETTINGS, _DESCRIPTION, _FIRST_TENSOR = range(3)
 _INVALID_ARGUMENT = 3
 _MESSAGE = np.frombuffer(calls.FAILURE.encode() + b"\0", np.uint8)
@@ -75,8 +74,8 @@ def _compute(_: int, context: int) -> int:
     return 0
 
 
-def register(library: ctypes.CDLL) -> None:
-    """Define `OPERATION` and its CPU kernel in the TensorFlow whose functions `library` has."""
+def register(library: ctypes.CDLL) -> str:
+    """Define the operation in the TensorFlow whose functions `library` has. Returns its name."""
 
     def call(name: str, *arguments: int | bytes) -> int:
         types_ = [ctypes.c_char_p if isinstance(a, bytes) else ctypes.c_void_p for a in arguments]
@@ -86,7 +85,7 @@ def register(library: ctypes.CDLL) -> None:
         if isinstance(function, types.ExternalFunction):
             address = ctypes.cast(library[function.symbol], ctypes.c_void_p).value
             llvmlite.binding.add_symbol(function.symbol, address)
-    name, status = OPERATION.encode(), call("TF_NewStatus")
+    name, status = b"KerasNormKernel", call("TF_NewStatus")
     compute = compiler.entry(_compute, 2)
     definition = call("TF_NewOpDefinitionBuilder", name)
     for part, specifications in {
@@ -100,3 +99,4 @@ def register(library: ctypes.CDLL) -> None:
     builder = call("TF_NewKernelBuilder", name, b"CPU", 0, compute, 0)
     call("TF_RegisterKernelBuilder", name, builder, status)
     call("TF_DeleteStatus", status)
+    return name.decode()

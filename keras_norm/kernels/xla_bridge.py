@@ -1,16 +1,21 @@
 """The kernels as a handler of XLA's foreign function interface, version 0.3.
 
-The indices count 64-bit words in the structures of `xla/ffi/api/c_api.h`. The handler's one
-attribute is the call's settings.
+The indices count 64-bit words in the structures of `xla/ffi/api/c_api.h`, each of which starts
+with its size in bytes. The handler's one attribute is the call's settings.
 """
+
+import ctypes
+import struct
 
 import numpy as np
 
 from keras_norm.kernels import calls, compiler, dispatch, native
 
+TARGET = "keras_norm"
 _VERSION = 3 << 32  # Major 0, minor 3.
 _EXTENSION, _API, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 5, 10, 15  # In the call frame.
-_METADATA_QUERY, _CREATE_ERROR, _INVALID_ARGUMENT = 1, 6, 3
+_CREATE_ERROR, _REGISTER_HANDLER = 6, 9  # In the table of functions.
+_METADATA_QUERY, _INVALID_ARGUMENT = 1, 3
 _MESSAGE = np.frombuffer(calls.FAILURE.encode() + b"\0", np.uint8)
 
 
@@ -40,5 +45,17 @@ def _handle(address: int) -> int:
     return error
 
 
-def handler() -> int:
-    return compiler.entry(_handle, 1)
+def handler() -> ctypes.c_void_p:
+    return ctypes.c_void_p(compiler.entry(_handle, 1))
+
+
+def register(library: ctypes.CDLL) -> str | None:
+    """Make the handler known to the XLA in `library`. Returns its name, if XLA accepts it."""
+    if not hasattr(library, "XLA_FFI_GetApi"):
+        return None
+    word, names = ctypes.c_size_t, (TARGET.encode(), b"Host")
+    api = ctypes.CFUNCTYPE(ctypes.POINTER(word))(("XLA_FFI_GetApi", library))()
+    spans = [n for name in names for n in (ctypes.cast(name, ctypes.c_void_p).value, len(name))]
+    request = struct.pack("11Q", 84, 0, *spans, 0, 0, 0, handler().value, 0)
+    error = ctypes.CFUNCTYPE(word, ctypes.c_char_p)(api[_REGISTER_HANDLER])(request)
+    return None if error else TARGET

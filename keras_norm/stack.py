@@ -1,0 +1,12 @@
+"""Looks up the call stack, for the modes of a framework that leave no other trace."""
+
+import inspect
+from collections.abc import Callable
+from types import FrameType
+
+
+def is_within(matches: Callable[[FrameType], bool]) -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and not matches(frame):
+        frame = frame.f_back
+    return frame is not None
