@@ -1,12 +1,12 @@
 """What an adapter offers, with the portable behaviour as the default."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_norm.backends.operations import Operation
+from keras_norm.backends.operations import Operation, Update
 from keras_norm.maths import Tensor
 
 
@@ -23,12 +23,9 @@ class Backend:
         """The operation's outputs, by the fastest path that is right for this call."""
         return operation.forward(*map(ops.convert_to_tensor, inputs))
 
-    def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
-        """`function(options, *tensors)` at the least cost for each small operation.
-
-        The function may be given NumPy arrays instead, and gets no gradients.
-        """
-        return function(options, *map(ops.convert_to_tensor, tensors))
+    def update(self, operation: Update, batch: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        """The outputs of `operation`, which follows the normalization of `batch`."""
+        return operation.forward(*map(ops.convert_to_tensor, inputs))
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A pure function of tensors, compiled as `fit` would by default."""

@@ -6,7 +6,7 @@ forward mode. A primitive has a rule for each of these.
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from keras_norm import stack
 from keras_norm.backends.base import Backend, Replicas
-from keras_norm.backends.operations import Operation, Step, kernels
+from keras_norm.backends.operations import Operation, Step, Update, kernels
 from keras_norm.maths import Tensor, working_dtype
 
 _primitive = Primitive("keras_norm")
@@ -138,11 +138,6 @@ def _run(operation: Operation, as_primitive: bool, *inputs: Tensor) -> tuple[Ten
     return operation.forward(*inputs)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_small(function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
-    return function(options, *tensors)
-
-
 def _is_converting_to_onnx() -> bool:
     """jax2onnx reads the traced program and knows only JAX's own primitives."""
     return "jax2onnx" in sys.modules and stack.is_within(
@@ -158,8 +153,8 @@ class Adapter(Backend):
         unsharded = all(jax.typeof(t).sharding.mesh.empty for t in inputs)
         return _run(operation, unsharded, *inputs)
 
-    def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
-        return _run_small(function, options, *tensors)
+    def update(self, operation: Update, batch: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        return _run(operation, False, *inputs)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)

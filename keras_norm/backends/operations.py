@@ -17,12 +17,12 @@ import keras
 import numpy as np
 
 from keras_norm.axes import Axes, Shape
-from keras_norm.maths import Tensor, batch_norm, cross_map, scale_shift, statistics
+from keras_norm.maths import Tensor, batch_norm, cross_map, moving_average, scale_shift, statistics
 
 SMALL = 1 << 15
 """Smaller tensors never start the compiler, which they could not repay."""
 
-LARGER_THRESHOLDS = {("tensorflow", "ScaleShift"): 1 << 17, ("torch", "ScaleShift"): 1 << 19}
+LARGER_THRESHOLDS = {("tensorflow", "ScaleShift"): 1 << 17, ("torch", "ScaleShift"): 1 << 18}
 """The sizes from which a kernel repays its call, where the benchmark puts them above `SMALL`."""
 
 _NUMBA_IS_INSTALLED = importlib.util.find_spec("numba") is not None
@@ -56,7 +56,7 @@ class Operation:
     def backward(self, dy: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         return _as_tuple(type(self).closed_form(dy, *others, **self.__dict__))
 
-    def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
+    def outputs(self, working_dtype: Any, x: Tensor, *_: Tensor) -> list[tuple[Any, Any]]:
         return [(x.shape, x.dtype)]
 
     def kernel_options(self) -> tuple[float, ...]:
@@ -102,7 +102,7 @@ class Step:
         inputs = self.inputs(args)
         if self.is_backward:
             return [(t.shape, t.dtype) for t in inputs[: self.operation.differentiable]]
-        return self.operation.outputs(inputs[0], working_dtype)
+        return self.operation.outputs(working_dtype, *inputs)
 
     def kernel_settings(
         self, dtypes: Sequence[str], thread_setting: int = 0, *, load: bool = True
@@ -128,7 +128,7 @@ class Measure(Operation):
     definition = statistics.measure
     works_in_place = False
 
-    def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
+    def outputs(self, working_dtype: Any, x: Tensor, *_: Tensor) -> list[tuple[Any, Any]]:
         return [(_statistics_shape(x.shape, self.reduced), working_dtype)]
 
 
@@ -144,7 +144,7 @@ class BatchNorm(Operation):
     definition = batch_norm.batch_norm
     closed_form = batch_norm.batch_norm_gradients
 
-    def outputs(self, x: Tensor, working_dtype: Any) -> list[tuple[Any, Any]]:
+    def outputs(self, working_dtype: Any, x: Tensor, *_: Tensor) -> list[tuple[Any, Any]]:
         return [(x.shape, x.dtype), (_statistics_shape(x.shape, self.reduced), working_dtype)]
 
 
@@ -196,3 +196,25 @@ class CrossMapNorm(Operation):
     def suits_kernel(self, shapes: Sequence[Shape]) -> bool:
         normal_constants = 1e-30 < self.k < 1e30 and self.alpha < 1e30
         return len(self.axes) == 1 and sum(self.window) < _WIDEST_KERNEL_WINDOW and normal_constants
+
+
+@dataclass(frozen=True)
+class Update(Operation):
+    """The next moving statistics, from a batch's statistics and the present ones."""
+
+    momentum: float
+    renorm_momentum: float | None
+    epsilon: float
+    counting: str | None
+
+    differentiable = 0
+    definition = moving_average.updated
+
+    def outputs(self, working_dtype: Any, x: Tensor, *state: Tensor) -> list[tuple[Any, Any]]:
+        return [(t.shape, t.dtype) for t in state]
+
+    def kernel_options(self) -> tuple[float, ...]:
+        return self.momentum, moving_average.WARMUP_STEPS, moving_average.WARMUP_OFF
+
+    def suits_kernel(self, shapes: Sequence[Shape]) -> bool:
+        return self.counting == "warmup" and self.renorm_momentum is None

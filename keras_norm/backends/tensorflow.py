@@ -10,7 +10,7 @@ from tensorflow.python.eager.record import stop_recording
 
 from keras_norm import stack
 from keras_norm.backends.base import Backend, Replicas
-from keras_norm.backends.operations import SMALL, Operation, Step
+from keras_norm.backends.operations import SMALL, Operation, Step, Update
 from keras_norm.backends.tensorflow_calls import call_kernel, has_kernel
 from keras_norm.maths import Tensor
 
@@ -94,10 +94,8 @@ class Adapter(Backend):
             return _with_gradient(operation, use_kernel, inputs)
         return operation.forward(*inputs)
 
-    def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
-        if tf.executing_eagerly():
-            return _as_graph(function, (options,), list(map(tf.convert_to_tensor, tensors)))
-        return super().run_small(function, options, *tensors)
+    def update(self, operation: Update, batch: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        return _execute(Step(operation), False, list(map(tf.convert_to_tensor, inputs)))
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return tf.function(function, reduce_retracing=True)

@@ -6,22 +6,22 @@ Compilers, tracers, `torch.func` and forward mode get the portable form, which t
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from keras_norm.backends.base import Backend, Replicas
-from keras_norm.backends.operations import SMALL, Operation, ScaleShift, Step, kernels
+from keras_norm.backends.operations import SMALL, Operation, ScaleShift, Step, Update, kernels
 from keras_norm.maths import Tensor
 
 # Kernels borrow PyTorch's threads. Those spin between operations, so others would fight for cores.
 _OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p)
 _IMPORTING_PROCESS = os.getpid()
+_PLAIN = torch.Tensor, torch.nn.Parameter
 _CPU = torch.device("cpu")
 _DTYPE_NAMES = {getattr(torch, name): name for name in ("float32", "bfloat16", "float16", "bool")}
-_SCALE_THEN_SHIFT = ScaleShift(shift_first=False)
 
 
 def _is_transformed() -> bool:
@@ -35,19 +35,7 @@ def _is_transformed() -> bool:
 
 def _in_host_memory(tensors: Sequence[Tensor]) -> bool:
     """False for subclasses and for the batched gradients of a vectorized Jacobian, too."""
-    return all(
-        type(t) in (torch.Tensor, torch.nn.Parameter) and t.is_cpu and torch._C._has_storage(t)
-        for t in tensors
-    )
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.numpy(force=True)
-
-
-def _on_numpy(function: Callable[..., Any], *args: Tensor) -> list[Tensor]:
-    with np.errstate(all="ignore"):
-        return [torch.from_numpy(np.asarray(result)) for result in function(*map(_array, args))]
+    return all(type(t) in _PLAIN and t.is_cpu and torch._C._has_storage(t) for t in tensors)
 
 
 def _dtype_names(tensors: Sequence[Tensor]) -> tuple[str, ...]:
@@ -71,7 +59,9 @@ def _by_kernel(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _by_numpy(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _on_numpy(step.portable, *args)
+    with np.errstate(all="ignore"):
+        results = step.portable(*[t.numpy(force=True) for t in args])
+    return [torch.from_numpy(np.asarray(result)) for result in results]
 
 
 def _by_torch(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -79,19 +69,18 @@ def _by_torch(step: Step, args: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _choose(operation: Operation, inputs: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    x = inputs[0]
-    if _in_host_memory(inputs):
-        if operation.has_kernel([t.shape for t in inputs], _dtype_names(inputs)):
-            return _by_kernel
-        if operation.takes_numpy and x.numel() < SMALL and x.dtype == torch.float32:
-            return _by_numpy
-    return _by_torch
+    if inputs[0].numel() < SMALL:
+        suits = operation.takes_numpy and inputs[0].dtype == torch.float32
+        return _by_numpy if suits and _in_host_memory(inputs) else _by_torch
+    suits = _in_host_memory(inputs)
+    suits = suits and operation.has_kernel([t.shape for t in inputs], _dtype_names(inputs))
+    return _by_kernel if suits else _by_torch
 
 
-def _suits_addcmul(recording: bool, x: Tensor, scale: Tensor, shift: Tensor) -> bool:
-    """It is one pass too, and starts sooner. Its backward pass is slower than the kernel's."""
-    alike = x.dtype == scale.dtype and x.device == scale.device == shift.device
-    return alike and (not recording or x.numel() < _SCALE_THEN_SHIFT.threshold())
+def _suits_addcmul(operation: Operation, x: Tensor, *operands: Tensor) -> bool:
+    """It is one pass, where the portable form is two."""
+    plain = isinstance(operation, ScaleShift) and not operation.shift_first
+    return plain and all(t.dtype == x.dtype and t.device == x.device for t in operands)
 
 
 def _is_state(tensor: Tensor) -> bool:
@@ -149,20 +138,22 @@ class Adapter(Backend):
     def run(self, operation: Operation, *inputs: Tensor) -> tuple[Tensor, ...]:
         if _is_transformed():
             return super().run(operation, *inputs)
-        recording = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
-        if operation == _SCALE_THEN_SHIFT and _suits_addcmul(recording, *inputs):
-            return (torch.addcmul(inputs[2], inputs[0], inputs[1]),)
         execute = _choose(operation, inputs)
+        if execute is _by_torch and _suits_addcmul(operation, *inputs):
+            return (torch.addcmul(inputs[2], inputs[0], inputs[1]),)
+        recording = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
         if execute is _by_torch and (operation.elementwise or not recording):
             return super().run(operation, *inputs)
         if recording:
             return _Function.apply(operation, execute, *inputs)
         return tuple(execute(Step(operation), inputs))
 
-    def run_small(self, function: Callable[..., Any], options: Hashable, *tensors: Tensor) -> Any:
-        if _is_transformed() or not _in_host_memory(tensors):
-            return super().run_small(function, options, *tensors)
-        return _on_numpy(functools.partial(function, options), *tensors)
+    def update(self, operation: Update, batch: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        if _is_transformed() or not _in_host_memory(inputs):
+            return super().update(operation, batch, *inputs)
+        # Elsewhere a compiler or a graph makes its many small operations cheap.
+        has_kernel = operation.has_kernel([batch.shape], _dtype_names([batch, *inputs]))
+        return (_by_kernel if has_kernel else _by_numpy)(Step(operation), inputs)
 
     def without_gradients(self) -> Any:
         return torch.no_grad()

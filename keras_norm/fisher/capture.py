@@ -83,9 +83,7 @@ def _moving_stats(
         for name, absent in (("gamma", 1), ("beta", 0))
     )
     shape = axes.broadcast_shape(kept, x.shape)
-    moving = (
-        ops.reshape(layer._read(v), shape) for v in (layer.moving_mean, layer.moving_variance)
-    )
+    moving = (ops.reshape(v, shape) for v in layer._read(layer.moving_mean, layer.moving_variance))
     operands = (*moving, gamma, beta, *tensors.aligned_mask(mask, x, reduced))
     y = normalize(x, *operands, reduced=(), epsilon=layer.epsilon, relu=False)
     return layer.activation(tensors.cast(y, layer.compute_dtype))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_norm.kernels import calls, native, normalization
-from keras_norm.kernels.calls import OPTIONS, THREADS, address, product, tensor
+from keras_norm.kernels.calls import OPTIONS, THREADS, address, floats, product, tensor
 from keras_norm.kernels.compiler import allocating, subroutine
 from keras_norm.kernels.memory import prepare_output
 from keras_norm.kernels.normalization import COUNT, PIVOT, VARIANCE, Features, inverse_deviation
@@ -18,11 +18,6 @@ from keras_norm.kernels.normalization import COUNT, PIVOT, VARIANCE, Features, i
 BATCH_NORM, MEASURE, NORMALIZE, SCALE_SHIFT = range(4)
 _OPERATION, _FLAG, _EPSILON, _REDUCED = range(OPTIONS, OPTIONS + 4)
 _INPUTS = (3, 1, 5, 3)  # Of each operation, before its mask.
-
-
-@allocating
-def _floats(record: int, index: int, size: int) -> np.ndarray:
-    return native.array_at(address(record, index, size), size, np.float32)
 
 
 @subroutine
@@ -53,7 +48,7 @@ def _operand(record: int, index: int, kept: np.ndarray) -> tuple[np.ndarray, np.
     """A scale, a shift or the gradient of one, and the place of each feature in it."""
     dimensions = tensor(record, index)[1]
     places = calls.positions(kept, calls.broadcast_strides(dimensions, kept))
-    return _floats(record, index, product(dimensions)), places
+    return floats(record, index, product(dimensions)), places
 
 
 @allocating
@@ -71,16 +66,16 @@ def _features(settings: np.ndarray, record: int, at: int, kept: np.ndarray) -> F
             else:
                 beta[f] = shift[shift_places[f]]
     elif operation == NORMALIZE:
-        _copy(_floats(record, at + 1, count), statistics[PIVOT])
-        _copy(_floats(record, at + 2, count), statistics[VARIANCE])
-        gamma, beta = _floats(record, at + 3, count), _floats(record, at + 4, count)
+        _copy(floats(record, at + 1, count), statistics[PIVOT])
+        _copy(floats(record, at + 2, count), statistics[VARIANCE])
+        gamma, beta = floats(record, at + 3, count), floats(record, at + 4, count)
     else:
-        statistics = _floats(record, 1 if at else -1, 4 * count).reshape((4, count))
+        statistics = floats(record, 1 if at else -1, 4 * count).reshape((4, count))
         if not at:
             statistics[:] = 0
             statistics[COUNT] = product(tensor(record, at)[1]) // count
         if operation == BATCH_NORM:
-            gamma, beta = _floats(record, at + 1, count), _floats(record, at + 2, count)
+            gamma, beta = floats(record, at + 1, count), floats(record, at + 2, count)
     floor = np.float32(0 if flag and operation != SCALE_SHIFT else np.nan)
     epsilon = np.float32(settings[_EPSILON])
     return Features(statistics, gamma, beta, rows[6:], epsilon, floor, operation <= MEASURE)
@@ -105,10 +100,10 @@ def _write_gradients(settings: Any, record: int, features: Features, kept: np.nd
         _sum_to_operand(dgamma, record, -2, kept)
         _sum_to_operand(dbeta, record, -1, kept)
         return
-    _copy(dgamma, _floats(record, -2, count))
-    _copy(dbeta, _floats(record, -1, count))
+    _copy(dgamma, floats(record, -2, count))
+    _copy(dbeta, floats(record, -1, count))
     if settings[_OPERATION] == NORMALIZE:
-        dmean, dvariance = _floats(record, -4, count), _floats(record, -3, count)
+        dmean, dvariance = floats(record, -4, count), floats(record, -3, count)
         for f in range(count):
             inverse = inverse_deviation(features, f)
             dmean[f] = -gamma[f] * inverse * dbeta[f]

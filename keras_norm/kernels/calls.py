@@ -52,6 +52,11 @@ def address(record: int, index: int, size: int) -> int:
 
 
 @allocating
+def floats(record: int, index: int, size: int) -> np.ndarray:
+    return native.array_at(address(record, index, size), size, np.float32)
+
+
+@allocating
 def positions(lengths: np.ndarray, strides: np.ndarray) -> np.ndarray:
     """The flat position of each element of a strided array, in row-major order."""
     found, filled = np.empty(product(lengths), np.int64), 1

@@ -5,12 +5,12 @@ import functools
 import itertools
 import struct
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from keras_norm.kernels import batch_norm, calls, compiler, cross_map, native, team
+from keras_norm.kernels import batch_norm, calls, compiler, cross_map, moving_average, native, team
 
 _BATCH_NORM_FAMILY = {
     "BatchNorm": batch_norm.BATCH_NORM,
@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
     masked: bool
 
 
-_BOTH, _OPERATIONS = (False, True), (*_BATCH_NORM_FAMILY, "CrossMapNorm")
+_BOTH, _OPERATIONS = (False, True), (*_BATCH_NORM_FAMILY, "CrossMapNorm", "Update")
 _KERNELS = list(itertools.starmap(Kernel, itertools.product(_OPERATIONS, _STORAGE, _BOTH, _BOTH)))
 _NUMBERS = {kernel: number for number, kernel in enumerate(_KERNELS)}
 _ADDRESS, _CALLS, _LOADER = range(3)
@@ -38,21 +38,23 @@ _table = native.share("kernels", _TABLE)
 
 
 @functools.cache
-def _compiled(is_cross_map: bool, dtype: str, backward: bool, masked: bool) -> int:
-    if is_cross_map:
+def _compiled(operation: str, dtype: str, backward: bool, masked: bool) -> int:
+    if operation == "Update":
+        return compiler.entry(moving_average.update, 2)
+    if operation == "CrossMapNorm":
         function = cross_map.kernel(_STORAGE[dtype], backward)
     else:
         function = batch_norm.kernel(_STORAGE[dtype], backward, masked)
     return compiler.entry(function, 2, dtype + "_backward" * backward + "_masked" * masked)
 
 
-def _load(number: int) -> int:
+def _load(number: int) -> None:
     operation, *variant = _KERNELS[number]
-    _TABLE[number, _ADDRESS] = address = _compiled(operation == "CrossMapNorm", *variant)
-    return address
+    family = "BatchNorm" if operation in _BATCH_NORM_FAMILY else operation
+    _TABLE[number, _ADDRESS] = _compiled(family, *variant)
 
 
-_loader = ctypes.CFUNCTYPE(None, ctypes.c_int64)(lambda number: _load(number) and None)
+_loader = ctypes.CFUNCTYPE(None, ctypes.c_int64)(_load)
 _TABLE[:, _LOADER] = ctypes.cast(_loader, ctypes.c_void_p).value
 
 
@@ -82,7 +84,7 @@ def _from_python(settings: int, record: int) -> int:
 
 
 @functools.cache
-def _python_entry() -> "ctypes._CFunctionType":
+def _python_entry() -> Callable[[bytes, bytes], int]:
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
     return prototype(compiler.entry(_from_python, 2))
 

@@ -130,7 +130,8 @@ def _normalize_part(
         task = first_task(board, stage, tasks)
         while task >= 0:
             tiles = _share(part, task, tasks)
-            partial[task] = 0
+            spare, totals = scratch[task], partial[task]
+            totals[:] = 0
             # Under fixed statistics dx needs no sums, so it follows while the tiles are cached.
             step = tiles[1] if features.measured else max(1, _CACHED // min(part.tile, part.block))
             for first in range(tiles[0], tiles[0] + tiles[1], max(step, 1)):

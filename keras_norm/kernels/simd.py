@@ -132,7 +132,7 @@ def rough_rsqrt(_: Any, a: Any) -> Any:
 
 @intrinsic
 def masked(_: Any, a: Any, bits: Any) -> Any:
-    """The lanes of `a` where `bits` is all ones, and zero where it is zero. Quicker than `where`."""
+    """`a` in the lanes where `bits` is all ones, and zero in the others. Quicker than `where`."""
 
     def emit(builder: Any, *vectors: Any) -> Any:
         return builder.bitcast(builder.and_(*(builder.bitcast(v, _INTS) for v in vectors)), _FLOATS)

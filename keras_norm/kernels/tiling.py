@@ -1,4 +1,4 @@
-"""Cuts a tensor with any kept axes into parts, and those into tiles that two kinds of loop can walk.
+"""Cuts a tensor with any kept axes into parts, and those into tiles for two kinds of loop.
 
 The tensor is a series of blocks. Blocks that hold the same features are the members of a group. A
 block is either one run of a single feature, or rows that lie `pitch` apart, in which each column

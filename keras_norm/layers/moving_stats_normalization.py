@@ -10,8 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_norm import arguments, axes, backends
-from keras_norm.backends.operations import Normalize
-from keras_norm.layers import moving_average
+from keras_norm.backends.operations import Normalize, Update
 from keras_norm.layers.base import NormalizationLayer, weight_objects
 from keras_norm.maths import Tensor, statistics, working_dtype
 from keras_norm.maths.batch_norm import renormalize
@@ -185,13 +184,16 @@ class MovingStatsNormalization(NormalizationLayer):
             self.moving_stddev = self._add_state("moving_stddev", shape, deviation_initializer)
             self.renorm_mean = self._add_state("renorm_mean", shape, self.moving_mean_initializer)
             self.renorm_stddev = self._add_state("renorm_stddev", shape, deviation_initializer)
-        if self.warmup:
-            self.update_count = self._add_state("update_count", (), "zeros")
-        elif self.averaged_batches is not None:
-            start = keras.initializers.Constant(self.averaged_batches)
+        if self._counting:
+            start = keras.initializers.Constant(self.averaged_batches or 0)
             self.update_count = self._add_state("update_count", (), start)
         if isinstance(self.activation, keras.Layer) and not self.activation.built:
             self.activation.build(input_shape)
+
+    @property
+    def _counting(self) -> str | None:
+        """What `update_count` counts, if the layer has one."""
+        return "warmup" if self.warmup else None if self.averaged_batches is None else "batches"
 
     def _add_state(self, name: str, shape: tuple[int, ...], initializer: Any) -> keras.Variable:
         return self.add_weight(
@@ -210,17 +212,17 @@ class MovingStatsNormalization(NormalizationLayer):
             state += [self.moving_stddev, self.renorm_mean, self.renorm_stddev]
         return state if self.update_count is None else [*state, self.update_count]
 
-    def _read(self, variable: keras.Variable) -> Tensor:
+    def _read(self, *variables: keras.Variable | None) -> list[Tensor]:
+        """Their values in the working dtype."""
         dtype = working_dtype(self.compute_dtype)
-        return variable.value if variable.dtype == dtype else ops.cast(variable.value, dtype)
+        return [None if v is None else tensors.cast(v.value, dtype) for v in variables]
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
         x, reduced = self._floating(inputs), tuple(self._reduction_axes)
         masks = tensors.aligned_mask(mask, x, reduced)
-        gamma = (
-            self._read(self.gamma) if self.scale else ops.ones_like(self._read(self.moving_mean))
-        )
-        beta = self._read(self.beta) if self.center else ops.zeros_like(gamma)
+        gamma, beta = self._read(self.gamma, self.beta)
+        gamma = ops.ones_like(*self._read(self.moving_mean)) if gamma is None else gamma
+        beta = ops.zeros_like(gamma) if beta is None else beta
         relu = self.activation is keras.activations.relu
         if training and self.trainable and not self.freeze_statistics:
             recomputing = backends.current().is_recomputing()
@@ -236,9 +238,9 @@ class MovingStatsNormalization(NormalizationLayer):
             )
             y, measured = normalize(x, gamma, beta, masks)
             if not recomputing:
-                self._update(measured)
+                self._update(x, measured)
         else:
-            moving = self._read(self.moving_mean), self._read(self.moving_variance)
+            moving = self._read(self.moving_mean, self.moving_variance)
             operation = Normalize(reduced, self.epsilon, relu)
             (y,) = backends.choose(self.implementation).run(
                 operation, x, *moving, gamma, beta, *masks
@@ -248,7 +250,7 @@ class MovingStatsNormalization(NormalizationLayer):
 
     def _renorm_correction(self, recomputing: bool) -> Correction:
         # Copies, because PyTorch assigns in place.
-        targets = [ops.copy(self._read(v)) for v in (self.renorm_mean, self.renorm_stddev)]
+        targets = list(map(ops.copy, self._read(self.renorm_mean, self.renorm_stddev)))
         if backends.current().detects_recomputation():
             targets = _renorm_targets.get(self, targets) if recomputing else targets
             _renorm_targets[self] = targets
@@ -258,18 +260,17 @@ class MovingStatsNormalization(NormalizationLayer):
         }
         return lambda measured, gamma, beta: renormalize(measured, gamma, beta, *targets, **options)  # type: ignore[arg-type]
 
-    def _update(self, measured: Tensor) -> None:
+    def _update(self, x: Tensor, measured: Tensor) -> None:
         others = None if self.synchronized else replicas.find(False)
         if others is not None:
             measured = statistics.average(replicas.gather(others, measured, 1))
         renorm_momentum = self.renorm_momentum if self.renorm else None
-        averaging = self.averaged_batches is not None
-        rule = moving_average.Rule(
-            self.momentum, renorm_momentum, self.epsilon, self.warmup, averaging
+        operation, state = (
+            Update(self.momentum, renorm_momentum, self.epsilon, self._counting),
+            self._state(),
         )
-        state = self._state()
-        values = backends.choose(self.implementation).run_small(
-            moving_average.updated, rule, measured, *map(self._read, state)
+        values = backends.choose(self.implementation).update(
+            operation, x, measured, *self._read(*state)
         )
         for variable, value in zip(state, values, strict=True):
             variable.assign(value)

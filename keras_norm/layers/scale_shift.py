@@ -130,6 +130,9 @@ class ScaleShift(NormalizationLayer):
         return align(weight.value, missing)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and not isinstance(args[0], np.ndarray):
+            return super().__call__(*args)
+
         def keep_int64(value: Any) -> Any:  # Keras would cut it to 32 bits.
             is_int64 = isinstance(value, np.ndarray) and value.dtype == np.int64
             return tensors.as_tensor("inputs", value) if is_int64 else value
@@ -142,14 +145,17 @@ class ScaleShift(NormalizationLayer):
             **{name: keep_int64(value) for name, value in kwargs.items()},
         )
 
+    def _operands(self, inputs: Tensor, scale: Any, shift: Any) -> tuple[Any, Any, bool]:
+        """The scale, the shift, and whether the result stays an integer."""
+        scale, shift = self._operand("scale", scale, inputs), self._operand("shift", shift, inputs)
+        return scale, shift, stays_integer(inputs, scale, shift)
+
     def compute_output_spec(self, inputs: Tensor, scale: Any = None, shift: Any = None) -> Any:
-        operands = self._operand("scale", scale, inputs), self._operand("shift", shift, inputs)
-        exact = stays_integer(inputs, *operands)
+        *_, exact = self._operands(inputs, scale, shift)
         return keras.KerasTensor(inputs.shape, dtype_of(inputs) if exact else self.compute_dtype)
 
     def call(self, inputs: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
-        operands = self._operand("scale", scale, inputs), self._operand("shift", shift, inputs)
-        exact = stays_integer(inputs, *operands)
+        scale, shift, exact = self._operands(inputs, scale, shift)
         x = inputs if exact else self._floating(inputs)
-        outputs = apply_checked(x, *operands, self.shift_first, self.implementation)
+        outputs = apply_checked(x, scale, shift, self.shift_first, self.implementation)
         return outputs if exact else tensors.cast(outputs, self.compute_dtype)

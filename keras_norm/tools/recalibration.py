@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_norm import arguments
 from keras_norm.interception import layer_paths
-from keras_norm.layers.moving_average import WARMUP_OFF
+from keras_norm.maths.moving_average import WARMUP_OFF
 from keras_norm.tools import affine, survey
 from keras_norm.tools.data import Inputs
 from keras_norm.tools.moments import Moments
