@@ -47,7 +47,7 @@ def _defaults(doctest_namespace):
 
 @pytest.fixture(autouse=True)
 def _kernels_from_the_smallest_size(request):
-    """Every kernel serves from 65,536 elements, which keeps float64 references quick."""
+    """Every kernel serves from 32,768 elements, which keeps float64 references quick."""
     with mock.patch.dict(LARGER_THRESHOLDS, clear="real_thresholds" not in request.keywords):
         yield
 

@@ -1,7 +1,7 @@
 """JAX: a primitive that becomes a kernel where one can run, and the portable form elsewhere.
 
-A foreign function cannot be differentiated, batched, partitioned or exported, and `custom_vjp` forbids
-forward mode. A primitive has a rule for each of these.
+A foreign function cannot be differentiated, batched, partitioned or exported, and `custom_vjp`
+forbids forward mode. A primitive has a rule for each of these.
 """
 
 import functools

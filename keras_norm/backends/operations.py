@@ -11,7 +11,7 @@ import importlib.util
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import keras
 import numpy as np
@@ -74,7 +74,7 @@ class Operation:
     def has_kernel(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> bool:
         """Whether a kernel serves such inputs on a CPU. A size that is unknown may be large."""
         x, (dtype, *others) = shapes[0], dtypes
-        large = None in x or math.prod(n or 0 for n in x) >= self.threshold()
+        large = None in x or math.prod(cast("Sequence[int]", x)) >= self.threshold()
         usual = len(x) <= _HIGHEST_KERNEL_RANK and {*others} <= {"float32", "bool"}
         if not (large and usual and _NUMBA_IS_INSTALLED and self.suits_kernel(shapes)):
             return False

@@ -1,6 +1,6 @@
 """A kernel's call as the text of a StableHLO module, the one form in which TensorFlow takes it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +21,7 @@ def _row_major(tensors: Sequence[tuple[Sequence[Any], str]]) -> str:
 
 
 def custom_call(
-    target: str, settings: Sequence[float], step: Step, args: Sequence[tuple[Sequence[Any], str]]
+    target: str, settings: Iterable[float], step: Step, args: Sequence[tuple[Sequence[Any], str]]
 ) -> str:
     """`args` are shapes and dtypes. XLA fills in the lengths that are None when it compiles."""
     lines: list[str] = []

@@ -65,9 +65,8 @@ def _as_operation(step: Step, *args: Tensor) -> tuple[Tensor, ...]:
         words += len(shape), *(n if isinstance(n, int) else tf.cast(n, tf.int64) for n in shape)
     settings, description = tf.constant(_settings(step, args)), tf.convert_to_tensor(words, "int64")
     if tf.executing_eagerly():
-        types = "Tin", [t.dtype.as_datatype_enum for t in args]
-        types += "Tout", [dtype.as_datatype_enum for dtype in dtypes]
-        inputs = [settings, description, *args]
+        given, made = ([d.as_datatype_enum for d in ds] for ds in ([t.dtype for t in args], dtypes))
+        inputs, types = [settings, description, *args], ("Tin", given, "Tout", made)
         return tuple(execute(_operation(), len(dtypes), inputs, types, context()))
     outputs = apply_op(
         _operation(), settings=settings, description=description, tensors=args, Tout=dtypes

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -11,6 +12,12 @@ from keras_norm.benchmark.timing import Contest, check_agreement
 from keras_norm.maths import Tensor
 
 FLOOR, PLAIN = "memory floor", "keras_norm, no options"
+FLOOR_IN_A_LAYER = "memory floor in a Keras layer"
+
+
+class Multiply(keras.Layer):
+    def call(self, inputs: Tensor) -> Tensor:
+        return inputs * 1.5
 
 
 def tensors(case: Case) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,9 +46,16 @@ def contest(case: Case) -> Contest:
             )
     if case.has_options:
         runs[PLAIN] = prepare(contenders.stack(case.plain(), contenders.our_layers))
-    one_layer = prepare(
-        frameworks.stateless(lambda x: x), lambda x, dy: (x * 1.5, x * dy if case.backward else ())
-    )
-    runs[FLOOR] = lambda: [one_layer() is None for _ in range(case.depth)]
-    runs[FLOOR]()
+
+    def floor(multiply: Any) -> Any:
+        once = prepare(
+            frameworks.stateless(multiply),
+            lambda x, dy: (multiply(x), x * dy if case.backward else ()),
+        )
+        once()
+        return lambda: [once() is None for _ in range(case.depth)]
+
+    runs[FLOOR] = floor(lambda x: x * 1.5)
+    if case.eager or frameworks.BACKEND == "torch":  # Tracing removes the cost of a layer's call.
+        runs[FLOOR_IN_A_LAYER] = floor(Multiply(dtype=case.policy))
     return Contest(case.group, str(case), runs, case.bytes_moved, case.operations)

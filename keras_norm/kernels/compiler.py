@@ -33,7 +33,7 @@ allocating = _decorator()
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _FINGERPRINT = hashlib.sha256(_SOURCES).hexdigest()[:12]
-_entries = []  # Their code lives as long as they do.
+_entries: list[Any] = []  # Their code lives as long as they do.
 
 
 def entry(function: Callable[..., Any], arguments: int, variant: str = "") -> int:

@@ -55,7 +55,7 @@ def _load(number: int) -> None:
 
 
 _loader = ctypes.CFUNCTYPE(None, ctypes.c_int64)(_load)
-_TABLE[:, _LOADER] = ctypes.cast(_loader, ctypes.c_void_p).value
+_TABLE[:, _LOADER] = native.address_of(_loader)
 
 
 def settings(

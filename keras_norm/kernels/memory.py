@@ -15,7 +15,7 @@ _ADVICE = getattr(mmap, "MADV_HUGEPAGE", 0)
 
 _MADVISE = np.zeros((1, 1), np.int64)
 if _ADVICE and os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0":
-    _MADVISE[0] = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value
+    _MADVISE[0] = native.address_of(ctypes.CDLL(None).madvise)
 _madvise = native.share("madvise", _MADVISE)
 
 

@@ -1,5 +1,6 @@
 """Atomic operations, addresses and function pointers, which Numba lacks."""
 
+import ctypes
 import os
 from typing import Any
 
@@ -114,6 +115,11 @@ def array_at(_: Any, address: Any, length: Any, dtype: Any) -> Any:
         return _make_array(context, builder, kind, pointer, [values[1]])
 
     return kind(types.intp, types.intp, dtype), generate
+
+
+def address_of(pointer: Any) -> int:
+    """That of a ctypes function, or of bytes."""
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
 
 
 def share(name: str, table: np.ndarray) -> Any:

@@ -36,8 +36,8 @@ class Features(NamedTuple):
     gamma: np.ndarray
     beta: np.ndarray
     gradients: np.ndarray  # Of beta, then gamma.
-    epsilon: float
-    floor: float
+    epsilon: np.float32
+    floor: np.float32
     measured: bool  # Whether the statistics are the input's own.
 
 
@@ -74,7 +74,7 @@ def _conclude_statistics(features: Features, part: Part, sums: np.ndarray) -> bo
 
 
 @inline
-def inverse_deviation(features: Features, f: int) -> float:
+def inverse_deviation(features: Features, f: int) -> np.float32:
     return np.float32(1) / np.sqrt(features.statistics[VARIANCE, f] + features.epsilon)
 
 
@@ -136,9 +136,7 @@ def _normalize_part(
             step = tiles[1] if features.measured else max(1, _CACHED // min(part.tile, part.block))
             for first in range(tiles[0], tiles[0] + tiles[1], max(step, 1)):
                 some = first, min(step, tiles[0] + tiles[1] - first)
-                passes.sum_tiles(
-                    x, mask, dy, part, some, table, floor, scratch[task], partial[task]
-                )
+                passes.sum_tiles(x, mask, dy, part, some, table, floor, spare, totals)
                 if not features.measured:
                     passes.write_tiles(x, mask, dy, out, part, some, table, floor)
             task = next_task(board, stage, tasks)

@@ -83,7 +83,7 @@ def register(library: ctypes.CDLL) -> str:
 
     for function in globals().values():
         if isinstance(function, types.ExternalFunction):
-            address = ctypes.cast(library[function.symbol], ctypes.c_void_p).value
+            address = native.address_of(library[function.symbol])
             llvmlite.binding.add_symbol(function.symbol, address)
     name, status = b"KerasNormKernel", call("TF_NewStatus")
     compute = compiler.entry(_compute, 2)

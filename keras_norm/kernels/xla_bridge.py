@@ -55,7 +55,7 @@ def register(library: ctypes.CDLL) -> str | None:
         return None
     word, names = ctypes.c_size_t, (TARGET.encode(), b"Host")
     api = ctypes.CFUNCTYPE(ctypes.POINTER(word))(("XLA_FFI_GetApi", library))()
-    spans = [n for name in names for n in (ctypes.cast(name, ctypes.c_void_p).value, len(name))]
+    spans = [n for name in names for n in (native.address_of(name), len(name))]
     request = struct.pack("11Q", 84, 0, *spans, 0, 0, 0, handler().value, 0)
     error = ctypes.CFUNCTYPE(word, ctypes.c_char_p)(api[_REGISTER_HANDLER])(request)
     return None if error else TARGET

@@ -173,9 +173,7 @@ class MovingStatsNormalization(NormalizationLayer):
             self.gamma = self._add_trainable("gamma", shape)
         if self.center:
             self.beta = self._add_trainable("beta", shape)
-        for variable in self.weights:
-            if variable.name in self.frozen_weights:
-                variable.trainable = False
+        self._freeze()
         self.moving_mean = self._add_state("moving_mean", shape, self.moving_mean_initializer)
         self.moving_variance = self._add_state(
             "moving_variance", shape, self.moving_variance_initializer
@@ -189,6 +187,16 @@ class MovingStatsNormalization(NormalizationLayer):
             self.update_count = self._add_state("update_count", (), start)
         if isinstance(self.activation, keras.Layer) and not self.activation.built:
             self.activation.build(input_shape)
+
+    def _freeze(self) -> None:
+        for variable in (self.gamma, self.beta):
+            if variable is not None and variable.name in self.frozen_weights:
+                variable.trainable = False
+
+    @keras.Layer.trainable.setter  # type: ignore[untyped-decorator]
+    def trainable(self, value: bool) -> None:
+        keras.Layer.trainable.fset(self, value)
+        self._freeze()
 
     @property
     def _counting(self) -> str | None:

@@ -6,15 +6,15 @@ A scalar zero is always the integer: Keras converts 0.0 in a way that `torch.com
 from typing import Any
 
 import keras
+import numpy as np
 
 Tensor = Any
-_dtype_names: dict[Any, str] = {}
 
 
 def dtype_of(x: Tensor) -> str:
-    if x.dtype not in _dtype_names:  # The frameworks are slow to spell one out.
-        _dtype_names[x.dtype] = keras.backend.standardize_dtype(x.dtype)
-    return _dtype_names[x.dtype]
+    if type(x) is np.ndarray and x.dtype == np.float32:  # NumPy is slow to spell out a dtype.
+        return "float32"
+    return keras.backend.standardize_dtype(x.dtype)
 
 
 def working_dtype(dtype: str) -> str:

@@ -10,9 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-_AS_IN_NUMPY = (
-    "abs add broadcast_to clip expand_dims logical_and logical_or maximum ones sqrt where"
-)
+_AS_IN_NUMPY = "abs broadcast_to clip expand_dims logical_and logical_or maximum ones sqrt where"
 
 NUMPY = types.SimpleNamespace(
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},

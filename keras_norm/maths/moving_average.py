@@ -37,7 +37,7 @@ def updated(
 ) -> list[Tensor]:
     """The next `state`: the layer's non-trainable weights.
 
-    Its last is a counter, unless `counting` is None: of `"warmup"` steps, or of averaged `"batches"`.
+    Unless `counting` is None, the last counts `"warmup"` steps or averaged `"batches"`.
     """
     ops = namespace(statistics)
     mean, variance = statistics[0] + statistics[1], statistics[2]

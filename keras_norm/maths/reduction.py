@@ -10,8 +10,8 @@ _LONGEST_FLOAT32_SUM = 1024
 
 
 def _long_axes(x: Tensor, reduced: Axes) -> Axes:
-    """The axes to add up in float64, on the backend that adds one value after another."""
-    in_sequence = keras.backend.backend() == "tensorflow"
+    """The axes to add up in float64, on the backends that add one value after another."""
+    in_sequence = namespace(x) is NUMPY or keras.backend.backend() == "tensorflow"
     if not in_sequence or dtype_of(x) == "float64":
         return ()
     terms, long_axes = 1, []
@@ -27,9 +27,6 @@ def _long_axes(x: Tensor, reduced: Axes) -> Axes:
 def total(x: Tensor, reduced: Axes) -> Tensor:
     """The sum of `x` for each feature."""
     ops = namespace(x)
-    if ops is NUMPY:  # It adds rows one after another, too.
-        short = x.size <= _LONGEST_FLOAT32_SUM * x.shape[-1]
-        return ops.add.reduce(x, reduced, None if short else "float64").astype(x.dtype, copy=False)
     long_axes = _long_axes(x, reduced)
     if not long_axes:
         return ops.sum(x, axis=reduced) if reduced else x
@@ -50,7 +47,7 @@ def align(values: Tensor, reduced: Axes) -> Tensor:
 def spread(values: Tensor, x: Tensor, reduced: Axes) -> Tensor:
     """As `align`, written so that automatic differentiation sums as carefully as `total`."""
     ops = namespace(values)
-    long_axes = _long_axes(x, reduced)
+    long_axes = () if ops is NUMPY else _long_axes(x, reduced)
     if not long_axes:
         return align(values, reduced)
     shape = [1 if a in reduced and a not in long_axes else n for a, n in enumerate(ops.shape(x))]

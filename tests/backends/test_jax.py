@@ -2,9 +2,9 @@ import keras
 import numpy as np
 import pytest
 
-from keras_norm import MovingStatsNormalization
+from keras_norm import MovingStatsNormalization, ops
 from tests.backends.cases import DIRECTION, DY, X, each_case
-from tests.support import BACKEND, assert_close
+from tests.support import BACKEND, assert_close, on_cpu, run_python
 
 pytestmark = pytest.mark.backends("jax")
 if BACKEND == "jax":
@@ -72,3 +72,32 @@ def test_state_leaves_a_checkpoint_through_stateless_call():
     _, _, (mean, _, count) = jax.vjp(call, X + 1, has_aux=True)
     assert_close(mean, X.mean((0, 1)) + 1)
     assert count == 1
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_fixed_statistics_take_a_kernel_only_for_the_gradients_of_weights(frozen, kernel_calls):
+    def loss(x, gamma):
+        return (DY * ops.batch_norm(x, gamma, mean=0 * ones, variance=4 * ones, epsilon=0)).sum()
+
+    ones = np.ones(X.shape[-1], "float32")
+    dx, *dgamma = jax.grad(loss, (0,) if frozen else (0, 1))(X, 3 * ones)
+    assert_close(dx, 1.5 * DY)
+    if not frozen:
+        assert_close(dgamma[0], (DY.astype("float64") * X).sum((0, 1)) / 2)
+    assert [kernel.is_backward for kernel in kernel_calls()] == [True] * (on_cpu() and not frozen)
+
+
+def test_a_compilation_cached_by_another_process_runs(tmp_path):
+    program = """
+import jax, keras_norm, numpy as np
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append("cache_hits" in event))
+y = jax.jit(keras_norm.ops.batch_norm)(np.arange(2.0**16, dtype="float32").reshape(-1, 2))
+print(round(float(np.std(y)), 3), any(hits))
+"""
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    printed = [run_python("-c", program, **cache).split() for _ in range(2)]
+    assert printed == [["1.0", "False"], ["1.0", "True"]]

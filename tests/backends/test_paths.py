@@ -10,7 +10,7 @@ from tests.support import BACKEND, assert_close, normal, on_cpu, value_and_gradi
 
 
 @pytest.mark.real_thresholds
-@pytest.mark.parametrize(("shape", "large"), [((9, 7, 11, 67), False), ((9, 61, 59, 67), True)])
+@pytest.mark.parametrize(("shape", "large"), [((5, 7, 11, 67), False), ((9, 61, 59, 67), True)])
 def test_all_three_layers(rng, kernel_calls, shape, large):
     x, dy, gamma, beta = normal(rng, shape, shape, 67, 67)
     layers = MovingStatsNormalization(), CrossMapNormalization(alpha=0.5), ScaleShift()

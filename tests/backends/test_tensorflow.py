@@ -1,7 +1,8 @@
+import keras
 import numpy as np
 import pytest
 
-from keras_norm import MovingStatsNormalization, ops
+from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift, ops
 from tests import reference
 from tests.backends.cases import DIRECTION, DY, X, each_case
 from tests.support import BACKEND, assert_close, normal
@@ -130,3 +131,50 @@ def test_weight_gradients_below_the_kernels_size_in_a_graph_that_has_one(rng, fu
     by_autodiff = gradient(lambda v: function(*v), inputs, dy)
     for actual, expected in zip(traced(*inputs), by_autodiff, strict=True):
         assert_close(actual, expected)
+
+
+def _model(implementation, jit_compile, first=None):
+    """The input of one norm has a second reader, so no kernel may write over it."""
+    shared = {"implementation": implementation}
+    inputs = keras.Input(X.shape[1:])
+    x = ScaleShift(**shared)(inputs if first is None else first(inputs))
+    x = x + MovingStatsNormalization(activation="relu", **shared)(x, mask=x[..., 0] > -1)
+    x = MovingStatsNormalization((), renorm=True, **shared)(x)
+    x = CrossMapNormalization(alpha=0.5, **shared)(x)
+    model = keras.Model(inputs, keras.ops.mean(x * DY[0], axis=0, keepdims=True))
+    model.compile(keras.optimizers.SGD(10.0), lambda _, y: y * y, jit_compile=jit_compile)
+    return model
+
+
+def _assert_train_alike(tuned, portable, x):
+    for model in (tuned, portable):
+        # The last batch is short, so the size of a batch is unknown while tracing.
+        model.fit(x, x, batch_size=len(X), shuffle=False, verbose=0)
+    for actual, expected in zip(tuned.get_weights(), portable.get_weights(), strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_the_trainer_runs_kernels_and_leaves_none_to_export(jit_compile, kernel_calls, tmp_path):
+    tuned, portable = (_model(i, jit_compile) for i in ("auto", "portable"))
+    _assert_train_alike(tuned, portable, np.concatenate([X, DIRECTION[:1]]))
+    assert_close(tuned.predict_on_batch(X), portable.predict_on_batch(X))
+    assert {k.operation for k in kernel_calls() if k.is_backward} >= {"BatchNorm", "CrossMapNorm"}
+    tuned.export(tmp_path / "model", verbose=False)
+    saved = (tmp_path / "model/saved_model.pb").read_bytes()
+    assert b"KerasNormKernel" not in saved
+    assert b"XlaCallModule" not in saved
+
+
+def test_lengths_that_depend_on_data_under_xla():
+    def some_examples():
+        return keras.layers.Lambda(lambda x: x[x[:, 0, 0] > np.median(X[:, 0, 0])], lambda s: s)
+
+    _assert_train_alike(*(_model(i, True, some_examples()) for i in ("auto", "portable")), X)
+
+
+def test_sizes_that_disagree_only_as_the_graph_runs_are_an_error():
+    specs = tf.TensorSpec((None, None)), tf.TensorSpec([None])
+    function = tf.function(ops.batch_norm).get_concrete_function(*specs)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="sizes disagree"):
+        function(tf.ones((2**12, 64)), tf.ones(8))

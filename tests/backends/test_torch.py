@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift, ops
-from tests.backends.cases import DIRECTION, DY, X, each_case
-from tests.support import BACKEND, array, assert_close
+from tests import reference
+from tests.backends.cases import DIRECTION, DY, REDUCED, RULE, X, each_case
+from tests.support import BACKEND, array, assert_close, on_cpu
 
 pytestmark = pytest.mark.backends("torch")
 if BACKEND == "torch":
@@ -97,3 +98,28 @@ def test_reentrant_checkpoint_updates_once():
     checkpoint = torch.utils.checkpoint.checkpoint
     checkpoint(lambda x: layer(x, training=True), leaf(X), use_reentrant=True).sum().backward()
     assert array(layer.update_count) == 1
+
+
+def test_compiled_graphs_call_the_kernels_and_exported_ones_do_not(kernel_calls):
+    module = torch.nn.Module()
+    module.forward = lambda x: ops.cross_map_norm(ops.batch_norm(x), 4, alpha=0.5)
+    norm = np.ones(X.shape[-1]), np.zeros(X.shape[-1]), REDUCED
+    hidden = reference.batch_norm(X, *norm)
+    exported = torch.export.export(module, (torch.tensor(X),), strict=True).module()
+    assert_close(exported(torch.tensor(X)), reference.cross_map_norm(hidden, *RULE))
+    assert not kernel_calls()
+
+    x = leaf(X)
+    y = torch.compile(module, fullgraph=True, backend="aot_eager")(x)
+    y.backward(torch.tensor(DY))
+    assert_close(y, reference.cross_map_norm(hidden, *RULE))
+    dhidden = reference.cross_map_norm_gradient(DY, hidden, *RULE)
+    assert_close(x.grad, reference.batch_norm_gradients(dhidden, X, *norm)[0])
+    assert len(kernel_calls()) == 4 * on_cpu()
+
+
+def test_weights_that_pytorch_converted_never_reach_a_kernel_unconverted():
+    layer = MovingStatsNormalization()
+    layer.build(X.shape)
+    expected = array(layer(X, training=True))
+    assert_close(layer.half()(X, training=True), expected)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ops
+from keras_norm.kernels import calls, dispatch
 from tests import reference
 from tests.support import BACKEND, ROOT, array, assert_close, normal, on_cpu, run_python
 
@@ -76,14 +77,13 @@ print(child.exitcode)
 def test_pytorchs_thread_setting_is_followed_and_left_alone(rng, monkeypatch):
     import torch
 
-    from keras_norm.kernels import team
-
-    teams, assemble, before = [], team.assemble, torch.get_num_threads()
-    monkeypatch.setattr(team, "assemble", lambda *args: teams.append(assemble(*args)) or teams[-1])
+    given, run, before = [], dispatch.run, torch.get_num_threads()
+    monkeypatch.setattr(dispatch, "run", lambda *args: given.append(args[0]) or run(*args))
     torch.set_num_threads(1)
     try:
         ops.batch_norm(normal(rng, SHAPE))
-        assert ([t.size for t in teams], torch.get_num_threads()) == ([1], 1)
+        assert [np.frombuffer(settings)[calls.THREADS] for settings in given] == [1] * on_cpu()
+        assert torch.get_num_threads() == 1
     finally:
         torch.set_num_threads(before)
 
@@ -95,9 +95,7 @@ def test_pytorchs_thread_setting_is_followed_and_left_alone(rng, monkeypatch):
 )
 def test_thread_settings_in_the_environment(environment, expected, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    program = (
-        "from keras_norm.kernels.team import assemble as a; print(a(10**9).size, a(10**9, 2).size)"
-    )
+    program = "from keras_norm.kernels.team import limit; print(limit(), limit(2))"
     assert run_python("-c", program, **environment).split() == [str(expected), "2"]
 
 
@@ -126,13 +124,14 @@ def test_a_read_only_installation(tmp_path, writable_home):
 def test_more_threads_than_cores_and_several_callers():
     program = """
 from concurrent.futures import ThreadPoolExecutor
-from keras_norm.kernels import batch_norm, team
+from keras_norm.backends.operations import BatchNorm, Step
+from tests.support import run_kernel
+x = np.tile(x, (4, 1, 1))
 def work(i):
     y, ones = np.empty_like(x), np.ones(32, "float32")
-    outputs = y, np.empty((4, 32), "float32")
-    options = dict(reduced=(0, 1), epsilon=1e-3, relu=False)
-    batch_norm.batch_norm(team.assemble(2**40), outputs, x + i, ones, 0 * ones, **options)
+    step = Step(BatchNorm((0, 1), 1e-3, False))
+    run_kernel(step, [x + i, ones, 0 * ones], [y, np.empty((4, 32), "float32")], threads=9)
     assert_close(y, reference.batch_norm(x + i, ones, 0 * ones, (0, 1)))
 print(len(list(ThreadPoolExecutor(3).map(work, range(90)))))
 """
-    assert run_python("-c", PREAMBLE.format("") + program, NUMBA_NUM_THREADS="9").split() == ["90"]
+    assert run_python("-c", PREAMBLE.format("") + program).split() == ["90"]

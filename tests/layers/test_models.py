@@ -184,3 +184,10 @@ def check_float64():
 def test_float64_is_computed_in_float64():
     program = "from tests.layers.test_models import check_float64; check_float64(); print('done')"
     assert "done" in run_python("-c", program, KERAS_X64_MODE="explicit_x64", JAX_ENABLE_X64="1")
+
+
+def test_frozen_weights_stay_frozen_when_the_model_is_made_trainable():
+    model = keras.Sequential([keras.Input((3,)), MovingStatsNormalization(frozen_weights=["beta"])])
+    for trainable, expected in [(False, []), (True, ["gamma"])]:
+        model.trainable = trainable
+        assert [weight.name for weight in model.trainable_weights] == expected

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from keras_norm import ops
 from tests import reference
-from tests.support import BACKEND, array, assert_close, normal, on_cpu, value_and_gradients
+from tests.support import array, assert_close, normal, on_cpu, value_and_gradients
 
 CASES = {
     "small": ((6, 5, 4, 3), (3,)),
@@ -77,9 +77,7 @@ def test_given_statistics_match_float64(rng, kernel_calls, implementation, case)
             lambda v, i=i: truth(*inputs[:i], v, *inputs[i + 1 :]), inputs[i], 1, step=1e-7
         )
         assert_close(gradient, (slope * dy).sum(reduced if i else ()))
-    assert bool(kernel_calls()) == (
-        implementation == "auto" and case != "small" and BACKEND != "jax" and on_cpu()
-    )
+    assert bool(kernel_calls()) == (implementation == "auto" and case != "small" and on_cpu())
 
 
 @pytest.mark.backends("numpy")

@@ -43,9 +43,7 @@ def test_matches_float64(
     assert_close(dx, dy * scale)
     assert_close(dscale, summed_to(dy * (x + shift if shift_first else x), scale_shape))
     assert_close(dshift, summed_to(dy * scale if shift_first else dy, shift_shape))
-    assert bool(kernel_calls()) == (
-        fast and implementation == "auto" and BACKEND != "jax" and on_cpu()
-    )
+    assert bool(kernel_calls()) == (fast and implementation == "auto" and on_cpu())
 
 
 @pytest.mark.parametrize("rows", [1, 2**16])
