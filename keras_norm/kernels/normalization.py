@@ -24,7 +24,7 @@ from keras_norm.kernels.tiling import Part
 
 PIVOT, OFFSET, VARIANCE, COUNT = range(4)
 _ATTEMPTS = 3
-_CACHED = 1 << 12  # Elements.
+_CACHED = 1 << 15  # Elements.
 _SET_UP, _WRITE = 0, 1 + 2 * _ATTEMPTS  # Stages. Each attempt between them sums, then concludes.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -126,14 +126,15 @@ def _normalize_part(
     # Sums around a pivot of zero are accurate for most data. Where they are not, the mean that
     # they give is the pivot of another attempt.
     stage, tasks, floor = _SET_UP + 1, len(partial), features.floor
+    tile = min(part.tile, part.block) * part.columns // max(part.pitch, 1)
     while tasks and stage < _WRITE:
         task = first_task(board, stage, tasks)
         while task >= 0:
             tiles = _share(part, task, tasks)
             spare, totals = scratch[task], partial[task]
-            totals[:] = 0
+            spare[:], totals[:] = 0, 0
             # Under fixed statistics dx needs no sums, so it follows while the tiles are cached.
-            step = tiles[1] if features.measured else max(1, _CACHED // min(part.tile, part.block))
+            step = tiles[1] if features.measured else max(1, _CACHED // tile)
             for first in range(tiles[0], tiles[0] + tiles[1], max(step, 1)):
                 some = first, min(step, tiles[0] + tiles[1] - first)
                 passes.sum_tiles(x, mask, dy, part, some, table, floor, spare, totals)
@@ -176,9 +177,10 @@ def _normalize(
 
 @allocating
 def _rooms(cut: tiling.Tiling, count: int, summing: int, sums: int) -> tuple[np.ndarray, ...]:
-    slots, columns = len(cut.slot_features), cut.band
+    slots = len(cut.slot_features)
+    columns = slots if cut.pitch else slots * WIDTH
     # A vector's room after each row, and an odd length that spreads rows over the cache's sets.
-    slots, columns = (slots // WIDTH + 2 | 1) * WIDTH, (columns // WIDTH + 1 | 1) * WIDTH
+    slots, columns = (slots // WIDTH + 2 | 1) * WIDTH, (columns // WIDTH + 2 | 1) * WIDTH
     return (
         new_boards(count + 1),
         aligned(count * 5 * slots).reshape((count, 5, slots)),

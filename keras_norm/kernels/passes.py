@@ -4,6 +4,7 @@ Each serves the forward direction when `dy` is None and the backward one otherwi
 away the branches on `dy` and `mask` being None.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -88,16 +89,39 @@ def _result(x: Any, mask: Any, dy: Any, at: int, count: int, c: Any, floor: floa
 
 
 @inline
-def _add_to_scratch(
-    x: Any, mask: Any, dy: Any, at: int, count: int, c: Any, floor: float, scratch: Any, j: int
-) -> None:
+def _fetch(x: Any, dy: Any, at: int) -> None:
+    simd.prefetch(x, at)
+    if dy is not None:
+        simd.prefetch(dy, at)
+
+
+@inline
+def _load_sums(scratch: Any, at: int) -> tuple[Vector, ...]:
     n = scratch.shape[1]
-    sums = load(scratch, j, WIDTH), load(scratch, n + j, WIDTH), load(scratch, 2 * n + j, WIDTH)
-    first, second, counted = _add(x, mask, dy, at, count, c, floor, sums)
-    store(scratch, j, WIDTH, first)
-    store(scratch, n + j, WIDTH, second)
-    if mask is not None and dy is None:
-        store(scratch, 2 * n + j, WIDTH, counted)
+    return load(scratch, at, WIDTH), load(scratch, n + at, WIDTH), load(scratch, 2 * n + at, WIDTH)
+
+
+@inline
+def _store_sums(scratch: Any, at: int, sums: Any, rows: int) -> None:
+    store(scratch, at, WIDTH, sums[0])
+    store(scratch, scratch.shape[1] + at, WIDTH, sums[1])
+    if rows > 2:
+        store(scratch, 2 * scratch.shape[1] + at, WIDTH, sums[2])
+
+
+@inline
+def _flush(scratch: Any, part: Part, slot: int, out: Any) -> None:
+    """Move the float32 sums of a group to float64."""
+    for row in range(len(out)):
+        totals, terms = out[row, slot:], scratch[row]
+        if part.pitch == 0:
+            totals[0] += simd.total(load(terms, slot * WIDTH, WIDTH))
+            store(terms, slot * WIDTH, WIDTH, simd.fill(0))
+        else:
+            terms = terms[slot:]
+            for j in range(part.columns):
+                totals[j] += terms[j]
+                terms[j] = 0
 
 
 @subroutine
@@ -114,39 +138,40 @@ def sum_tiles(
 ) -> None:
     """Add `w` and `w * (x - CENTRE)` by slot to `out`. `w` is `x - CENTRE`, or else `dy`.
 
-    With a mask and no `dy`, the third row of `out` counts the values.
+    With a mask and no `dy`, the third row of `out` counts the values. `scratch` has a vector for
+    each run or a lane for each column, and is zero before and after.
     """
-    cursor = seek(part, tiles[0])
-    rows = 3 if mask is not None and dy is None else 2
-    for _ in range(tiles[1]):
-        (start, stop, slot), cursor = tile_at(part, cursor), advance(part, cursor)
+    cursor, rows = seek(part, tiles[0]), 3 if mask is not None and dy is None else 2
+    # Short blocks share a float32 sum with the next members of their group.
+    between_flushes = (1 << int(math.log2(max(part.tile // part.block, 1)))) - 1
+    for left in range(tiles[1] - 1, -1, -1):
+        start, stop, slot = tile_at(part, cursor)
         if part.pitch == 0:
-            c = _of_run(table, slot)
-            sums = simd.fill(0), simd.fill(0), simd.fill(0)
+            c, sums = _of_run(table, slot), _load_sums(scratch, slot * WIDTH)
             while start + WIDTH <= stop:
+                _fetch(x, dy, start + part.ahead)
                 sums = _add(x, mask, dy, start, WIDTH, c, floor, sums)
                 start += WIDTH
             if start < stop:
                 sums = _add(x, mask, dy, start, stop - start, c, floor, sums)
-            for row in range(rows):
-                out[row, slot] += simd.total(sums[row])
-            continue
-        for row in range(rows):
-            scratch[row] = 0
-        while start < stop:
+            _store_sums(scratch, slot * WIDTH, sums, rows)
+        while part.pitch and start < stop:
             length, j = min(part.columns, stop - start), 0
             while j + WIDTH <= length:
-                c = _of_columns(table, slot + j)
-                _add_to_scratch(x, mask, dy, start + j, WIDTH, c, floor, scratch, j)
+                _fetch(x, dy, start + j + part.ahead)
+                c, sums = _of_columns(table, slot + j), _load_sums(scratch, slot + j)
+                _store_sums(
+                    scratch, slot + j, _add(x, mask, dy, start + j, WIDTH, c, floor, sums), rows
+                )
                 j += WIDTH
             if j < length:
-                c = _of_columns(table, slot + j)
-                _add_to_scratch(x, mask, dy, start + j, length - j, c, floor, scratch, j)
+                c, sums = _of_columns(table, slot + j), _load_sums(scratch, slot + j)
+                sums = _add(x, mask, dy, start + j, length - j, c, floor, sums)
+                _store_sums(scratch, slot + j, sums, rows)
             start += part.pitch
-        for row in range(rows):
-            totals, terms = out[row, slot:], scratch[row]
-            for j in range(part.columns):
-                totals[j] += terms[j]
+        if cursor[0] & between_flushes == 0 or left < len(part.group_starts):
+            _flush(scratch, part, slot, out)
+        cursor = advance(part, cursor)
 
 
 @subroutine

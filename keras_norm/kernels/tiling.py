@@ -23,6 +23,7 @@ _MAX_RUN = _MAX_ROWS * WIDTH * 2
 _MIN_BLOCK = _MIN_PITCH = 8 * WIDTH
 _MAX_JOINED = 1024
 _PART = 1 << 15  # Elements, for which the second-level cache has room.
+_AHEAD = 512
 _STRETCH = 1 << 10  # Contiguous elements that the prefetcher needs to reach its speed.
 # With many values to a column, reading in order matters most. With few, the work for each does.
 _WIDE_BAND, _DEEP = 4096, 256
@@ -54,6 +55,7 @@ class Part(NamedTuple):
     first_feature: int
     features: int
     tiles: int
+    ahead: int  # The distance at which to prefetch.
 
 
 @allocating
@@ -119,7 +121,7 @@ def cut(shape: np.ndarray, kept_shape: np.ndarray, threads: int) -> Tiling:
     columns = length
     while columns % WIDTH or columns < _MIN_PITCH:
         columns += length
-    if length == 1 or columns > min(_MAX_JOINED, block // 8):
+    if length == 1 or columns > min(_MAX_JOINED, block, block * len(member_starts) // _MAX_ROWS):
         columns = length
     # A band ends where an index of the row's first axis does, so that it holds whole features.
     unit = product(row[1:])
@@ -160,6 +162,11 @@ def part(tiling: Tiling, number: int) -> Part:
     group, column = number // bands * tiling.groups, number % bands * tiling.band
     group_starts = tiling.group_starts[group : group + tiling.groups]
     columns, groups = min(tiling.band, tiling.columns - column), len(group_starts)
+    ahead, members = _AHEAD, tiling.member_starts
+    if bands > 1:
+        ahead = tiling.pitch
+    elif len(members) > 1 and groups * tiling.block <= 4 * _STRETCH:
+        ahead = members[1]
     return Part(
         group_starts,
         tiling.member_starts,
@@ -172,6 +179,7 @@ def part(tiling: Tiling, number: int) -> Part:
         group * tiling.features + column * tiling.features // tiling.columns,
         groups * columns * tiling.features // tiling.columns,
         len(tiling.member_starts) * groups * _pieces(tiling.block, tiling.tile),
+        ahead,
     )
 
 

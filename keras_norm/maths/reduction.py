@@ -37,11 +37,12 @@ def total(x: Tensor, reduced: Axes) -> Tensor:
 
 def align(values: Tensor, reduced: Axes) -> Tensor:
     """Per-feature `values` in a shape that broadcasts against the input."""
-    ops = namespace(values)
-    for leading, axis in enumerate(reduced):
-        if axis != leading:
-            return ops.expand_dims(values, reduced)
-    return values
+    if not reduced or reduced[-1] == len(reduced) - 1:  # They all lead.
+        return values
+    if keras.backend.backend() == "torch":  # There, `expand_dims` takes four times as long.
+        rank = len(values.shape) + len(reduced)
+        return values[tuple([None if axis in reduced else slice(None) for axis in range(rank)])]
+    return namespace(values).expand_dims(values, reduced)
 
 
 def spread(values: Tensor, x: Tensor, reduced: Axes) -> Tensor:
