@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.forwardprop_util import pack_tangents
-from tensorflow.python.eager.record import stop_recording
+from tensorflow.python.eager.record import could_possibly_record, stop_recording
 
 from keras_norm import stack
 from keras_norm.backends.base import Backend, Replicas
@@ -88,7 +88,8 @@ class Adapter(Backend):
         if pack_tangents(inputs).tangents:  # In a graph, forward mode ignores custom gradients.
             return operation.forward(*inputs)
         use_kernel = has_kernel(operation, inputs)
-        if not operation.differentiable:
+        unwatched = use_kernel and tf.executing_eagerly() and not could_possibly_record()
+        if unwatched or not operation.differentiable:
             return _execute(Step(operation), use_kernel, inputs)
         if use_kernel or not operation.elementwise:
             return _with_gradient(operation, use_kernel, inputs)

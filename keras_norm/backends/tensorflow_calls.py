@@ -58,13 +58,14 @@ def _settings(step: Step, args: Sequence[Tensor]) -> np.ndarray:
 
 
 def _as_operation(step: Step, *args: Tensor) -> tuple[Tensor, ...]:
-    sized = [SimpleNamespace(shape=ops.shape(t), dtype=t.dtype) for t in args]
+    eager = tf.executing_eagerly()
+    sized = args if eager else [SimpleNamespace(shape=ops.shape(t), dtype=t.dtype) for t in args]
     shapes, dtypes = zip(*step.outputs(sized, tf.float32), strict=True)
     words = [int(step.operation.works_in_place)]
     for shape in shapes:
         words += len(shape), *(n if isinstance(n, int) else tf.cast(n, tf.int64) for n in shape)
     settings, description = tf.constant(_settings(step, args)), tf.convert_to_tensor(words, "int64")
-    if tf.executing_eagerly():
+    if eager:
         given, made = ([d.as_datatype_enum for d in ds] for ds in ([t.dtype for t in args], dtypes))
         inputs, types = [settings, description, *args], ("Tin", given, "Tout", made)
         return tuple(execute(_operation(), len(dtypes), inputs, types, context()))

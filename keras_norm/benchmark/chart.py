@@ -17,7 +17,8 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     runs = [json.loads(path.read_text()) for path in options.results]
     tables = [
-        [r for r in summarize(run["suites"]["training"]) if r["contender"] != FLOOR] for run in runs
+        [r for r in summarize(run["suites"]["training"]) if FLOOR not in r["contender"]]
+        for run in runs
     ]
     heights = [len(rows) for rows in tables]
     figure, panels = pyplot.subplots(

@@ -44,7 +44,7 @@ def memory() -> Iterator[Row]:
                 subject, x, dy, backward=True, eager=frameworks.BACKEND == "torch"
             )
             run()
-            frameworks.record(subject, x)[2](dy)
+            frameworks.prepare(subject, x, dy, backward=True, eager=True)()
             before = _resident("VmRSS")
             Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
             run()

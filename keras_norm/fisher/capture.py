@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 import keras
 from keras import ops
 
-from keras_norm import axes, stack
+from keras_norm import axes
 from keras_norm.fisher.sites import weights_of
 from keras_norm.interception import intercept, replaced
 from keras_norm.layers import MovingStatsNormalization, ScaleShift
 from keras_norm.maths import Tensor, dtype_of, working_dtype
 from keras_norm.maths.batch_norm import normalize
 from keras_norm.ops import scale_shift, tensors
+from keras_norm.stack import is_within
 
 Probes = dict[str, Tensor]
 
@@ -119,7 +120,7 @@ def _random_call(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Te
 
 def _check_recorded(layer: keras.Layer) -> None:
     """`tf.recompute_grad` would give the probes zero gradients. Only its frame gives it away."""
-    if keras.backend.backend() == "tensorflow" and stack.is_within(
+    if keras.backend.backend() == "tensorflow" and is_within(
         lambda frame: frame.f_code.co_qualname.startswith("recompute_grad.")
     ):
         raise ValueError(

@@ -26,7 +26,8 @@ def _decorator(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-# Reference counting (`_nrt`) would only slow the loops. Only `allocating` may return an array.
+# Reference counting (`_nrt`) would only slow the loops. A function without it must not give an
+# allocated array, or a view of one, back to an `allocating` one, which would free it twice.
 inline = _decorator(forceinline=True, _nrt=False)
 subroutine = _decorator(_nrt=False)
 allocating = _decorator()

@@ -197,8 +197,11 @@ def run(
     """Write y to `out`, or dx if `dy` is given. An empty `out` leaves only the statistics."""
     threads = team.size(len(x), thread_limit)
     cut = tiling.cut(shapes[0], shapes[1], threads)
-    alone = threads == 1 or cut.parts >= TASKS_PER_THREAD * threads
-    tasks = 1 if alone else max(threads, TASKS_PER_THREAD * threads // cut.parts)
+    tiles, small = tiling.tiles(cut, cut.groups), len(x) // cut.parts < threads * _CACHED
+    # Sharing a part pays only if parts are few, and each has enough for every thread to do.
+    many = cut.parts >= min(TASKS_PER_THREAD * threads, max(tiles, threads))
+    alone = threads == 1 or many or (small and cut.parts > 1)
+    tasks = 1 if alone else min(tiles, max(threads, TASKS_PER_THREAD * threads // cut.parts))
     # Each summing task has a row of partial sums, which must stay small beside the input.
     depth = len(x) // cut.parts // len(cut.slot_features)
     summing = min(tasks, max(threads, depth // 256)) * (features.measured or dy is not None)

@@ -157,6 +157,11 @@ def cut(shape: np.ndarray, kept_shape: np.ndarray, threads: int) -> Tiling:
 
 
 @inline
+def tiles(tiling: Tiling, groups: int) -> int:
+    return len(tiling.member_starts) * groups * _pieces(tiling.block, tiling.tile)
+
+
+@inline
 def part(tiling: Tiling, number: int) -> Part:
     bands = _pieces(tiling.columns, tiling.band)
     group, column = number // bands * tiling.groups, number % bands * tiling.band
@@ -178,7 +183,7 @@ def part(tiling: Tiling, number: int) -> Part:
         columns,
         group * tiling.features + column * tiling.features // tiling.columns,
         groups * columns * tiling.features // tiling.columns,
-        len(tiling.member_starts) * groups * _pieces(tiling.block, tiling.tile),
+        tiles(tiling, groups),
         ahead,
     )
 
