@@ -5,7 +5,7 @@ from keras_norm.layers import CrossMapNormalization, MovingStatsNormalization, S
 from keras_norm.ops.replicas import unreplicated
 from keras_norm.tools import convert, diagnose, fold, recalibrate
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 __all__ = [
     "CrossMapNormalization",

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from keras_norm import stack
 from keras_norm.backends.base import Backend, Replicas
-from keras_norm.backends.operations import Operation, Step, Update, kernels
+from keras_norm.backends.operations import Operation, Step, Update, kernels, once
 from keras_norm.maths import Tensor, working_dtype
 
 _primitive = Primitive("keras_norm")
@@ -95,7 +95,7 @@ def _portable(*args: Tensor, step: Step) -> tuple[Tensor, ...]:
     return step.portable(*args)
 
 
-@functools.cache
+@once
 def _target() -> str:
     bridge = kernels("xla_bridge")
     jax.ffi.register_ffi_target(bridge.TARGET, jax.ffi.pycapsule(bridge.handler()), "cpu")

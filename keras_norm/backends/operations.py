@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
@@ -34,6 +35,17 @@ _WIDEST_KERNEL_WINDOW = 65  # The kernel's cost grows with the window; the porta
 def kernels(module: str) -> Any:
     """A module of `keras_norm.kernels`. Importing Numba takes too long to do it unasked."""
     return importlib.import_module(f"keras_norm.kernels.{module}")
+
+
+def once(register: Callable[[], Any]) -> Callable[[], Any]:
+    """Caches a registration, which a framework refuses if two threads both attempt it."""
+    cached, lock = functools.cache(register), threading.Lock()
+
+    def locked() -> Any:
+        with lock:
+            return cached()
+
+    return locked
 
 
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:

@@ -24,7 +24,7 @@ from tensorflow.python.eager.execute import execute
 from tensorflow.python.framework.op_def_library import apply_op
 
 from keras_norm.backends import stablehlo
-from keras_norm.backends.operations import Operation, Step, kernels
+from keras_norm.backends.operations import Operation, Step, kernels, once
 from keras_norm.maths import Tensor
 
 _LIBRARY = ctypes.CDLL(_pywrap_tfe.__file__)  # A lookup reaches the libraries that it links to.
@@ -32,12 +32,12 @@ _TAKES_PLUG_INS = hasattr(_LIBRARY, "TF_NewKernelBuilder")
 _KERAS_STEPS = ("one_step_on_data", "one_step_on_data_distributed", "multi_step_on_data")
 
 
-@functools.cache
+@once
 def _operation() -> str:
     return str(kernels("tensorflow_bridge").register(_LIBRARY))
 
 
-@functools.cache
+@once
 def _xla_target() -> str | None:
     return kernels("xla_bridge").register(_LIBRARY)  # type: ignore[no-any-return]
 

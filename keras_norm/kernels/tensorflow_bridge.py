@@ -6,6 +6,7 @@ with the rank and dimensions of each output.
 """
 
 import ctypes
+import uuid
 
 import llvmlite.binding
 import numpy as np
@@ -85,7 +86,8 @@ def register(library: ctypes.CDLL) -> str:
         if isinstance(function, types.ExternalFunction):
             address = native.address_of(library[function.symbol])
             llvmlite.binding.add_symbol(function.symbol, address)
-    name, status = b"KerasNormKernel", call("TF_NewStatus")
+    # TensorFlow aborts on a name that it knows, as it would after a reload of this package.
+    name, status = f"KerasNormKernel{uuid.uuid4().hex}".encode(), call("TF_NewStatus")
     compute = compiler.entry(_compute, 2)
     definition = call("TF_NewOpDefinitionBuilder", name)
     for part, specifications in {

@@ -173,6 +173,7 @@ def test_lengths_that_depend_on_data_under_xla():
     _assert_train_alike(*(_model(i, True, some_examples()) for i in ("auto", "portable")), X)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_sizes_that_disagree_only_as_the_graph_runs_are_an_error():
     specs = tf.TensorSpec((None, None)), tf.TensorSpec([None])
     function = tf.function(ops.batch_norm).get_concrete_function(*specs)

@@ -135,3 +135,15 @@ def work(i):
 print(len(list(ThreadPoolExecutor(3).map(work, range(90)))))
 """
     assert run_python("-c", PREAMBLE.format("") + program).split() == ["90"]
+
+
+@pytest.mark.backends("jax", "tensorflow")
+def test_several_threads_make_the_first_call():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+def work(rows):
+    expected = reference.cross_map_norm(x[:rows], (2, 2), 1, 0.75, 1, [2])
+    assert_close(keras_norm.ops.cross_map_norm(x[:rows], alpha=1), expected)
+print(len(list(ThreadPoolExecutor(4).map(work, range(4, 8)))))
+"""
+    assert run_python("-c", PREAMBLE.format("") + program).split() == ["4"]
