@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,10 @@ import rich.progress
 
 from keras_norm.benchmark import cases, frameworks, layers, models, report, resources, timing
 
-_MEASUREMENTS = {"memory": resources.memory, "start-up": resources.start_up}
+_MEASUREMENTS: dict[str, Callable[[], Iterable[timing.Row]]] = {
+    "memory": resources.memory,
+    "start-up": resources.start_up,
+}
 _SUITES = [*cases.SUITES, *models.SUITES, *_MEASUREMENTS]
 
 

@@ -1,11 +1,13 @@
 """Memory, from Linux's count of resident pages, and the cost of loading the kernels."""
 
 import gc
+import multiprocessing
 import re
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,8 +35,9 @@ def _resident(field: str) -> int:
     return int(found[1]) * 1024
 
 
-def memory() -> Iterator[Row]:
+def _memory() -> list[Row]:
     """In multiples of the input, which is large enough for freed tensors to leave the process."""
+    rows = []
     for layer in (BATCH_NORM, CROSS_MAP):
         case = Case(layer, (64, 64, 64, 64), layer=layer, relu=layer == BATCH_NORM, eager=True)
         x, dy, _ = layers.tensors(case)
@@ -54,13 +57,22 @@ def memory() -> Iterator[Row]:
             float(recorded[0][0, 0, 0, 0] > 0)  # Waits for it.
             kept = _resident("VmRSS") - before - size
             del recorded
-            yield {
-                "group": "memory",
-                "case": f"{layer}{' with ReLU' * case.relu}, {case}",
-                "contender": name,
-                "kept beside x and y": kept / size,
-                "peak beside x and dy": peak / size,
-            }
+            rows.append(
+                {
+                    "group": "memory",
+                    "case": f"{layer}{' with ReLU' * case.relu}, {case}",
+                    "contender": name,
+                    "kept beside x and y": kept / size,
+                    "peak beside x and dy": peak / size,
+                }
+            )
+    return rows
+
+
+def memory() -> list[Row]:
+    """In a new process, because a heap that other suites have grown would hide the tensors."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_memory).result()
 
 
 def start_up() -> Iterator[Row]:

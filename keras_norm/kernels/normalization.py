@@ -196,7 +196,7 @@ def run(
 ) -> None:
     """Write y to `out`, or dx if `dy` is given. An empty `out` leaves only the statistics."""
     threads = team.size(len(x), thread_limit)
-    cut = tiling.cut(shapes[0], shapes[1], threads)
+    cut = tiling.cut(shapes[0], shapes[1], threads, features.measured)
     tiles, small = tiling.tiles(cut, cut.groups), len(x) // cut.parts < threads * _CACHED
     # Sharing a part pays only if parts are few, and each has enough for every thread to do.
     many = cut.parts >= min(TASKS_PER_THREAD * threads, max(tiles, threads))

@@ -109,7 +109,7 @@ def _pieces(total: int, most: int) -> int:
 
 
 @allocating
-def cut(shape: np.ndarray, kept_shape: np.ndarray, threads: int) -> Tiling:
+def cut(shape: np.ndarray, kept_shape: np.ndarray, threads: int, two_passes: bool) -> Tiling:
     """`kept_shape` is `shape` with a 1 for each reduced axis."""
     lengths = _merge_axes(shape, kept_shape)
     axis = _rows_axis(lengths)
@@ -132,7 +132,9 @@ def cut(shape: np.ndarray, kept_shape: np.ndarray, threads: int) -> Tiling:
     bands = _pieces(columns, band)
 
     groups = max(_PART // (block * len(member_starts)), _pieces(_STRETCH, block))
-    groups = 1 if bands > 1 else min(groups, _pieces(len(group_starts), threads))
+    groups = min(groups, _pieces(len(group_starts), threads))
+    # One pass gains nothing from the cache, and is quickest in the order of memory.
+    groups = 1 if bands > 1 else groups if two_passes else len(group_starts)
     row_features = _row_features(row, min(band, length))
     slot_features = np.empty(groups * band, np.int64)
     for group in range(groups):
