@@ -16,15 +16,13 @@ from keras_norm.maths import Tensor
 
 
 @functools.cache
-def _traced(function: Callable[..., Any], static: tuple[Hashable, ...], kinds: Any) -> Any:
+def _traced(function: Callable[..., Any], static: Hashable, kinds: Any) -> Any:
     specs = [tf.TensorSpec([None] * rank, dtype) for rank, dtype in kinds]
-    traced = tf.function(lambda *args: function(*static, *args), autograph=False)
+    traced = tf.function(lambda *args: function(static, *args), autograph=False)
     return traced.get_concrete_function(*specs)
 
 
-def _as_graph(
-    function: Callable[..., Any], static: tuple[Hashable, ...], args: Sequence[Tensor]
-) -> Any:
+def _as_graph(function: Callable[..., Any], static: Hashable, args: Sequence[Tensor]) -> Any:
     """Eagerly, one call of a graph costs less than its many small operations."""
     return _traced(function, static, tuple((t.ndim, t.dtype) for t in args))(*args)
 
@@ -34,7 +32,7 @@ def _execute(step: Step, use_kernel: bool, args: Sequence[Tensor]) -> tuple[Tens
         if use_kernel:
             return call_kernel(step, args)
         if tf.executing_eagerly() and args[0].shape.num_elements() < SMALL:
-            return _as_graph(Step.portable, (step,), args)
+            return _as_graph(Step.portable, step, args)
         return step.portable(*args)
 
 
@@ -61,7 +59,7 @@ def _backward(operation: Operation, use_kernel: bool, args: Sequence[Tensor]) ->
     def second_order(*cotangents: Tensor) -> Any:
         tensors = list(map(tf.convert_to_tensor, (*cotangents, args[0], *inputs)))
         if tf.executing_eagerly():
-            return _as_graph(_second_order, (operation,), tensors)
+            return _as_graph(_second_order, operation, tensors)
         return _second_order(operation, *tensors)
 
     with_gradient = tf.custom_gradient(lambda *_: (_execute(step, use_kernel, args), second_order))

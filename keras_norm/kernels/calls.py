@@ -13,6 +13,7 @@ from keras_norm.kernels.compiler import allocating, subroutine
 NUMBER, THREADS, OPTIONS = range(3)
 LONGEST = 1 << 10  # More than any settings or record.
 FAILURE = "A keras_norm kernel was given tensors whose sizes disagree, or ran out of memory."
+C_FAILURE = np.frombuffer(FAILURE.encode() + b"\0", np.uint8)
 
 
 @subroutine

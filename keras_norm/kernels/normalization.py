@@ -20,11 +20,10 @@ from keras_norm.kernels.stages import (
     next_task,
     take_seat,
 )
-from keras_norm.kernels.tiling import Part
+from keras_norm.kernels.tiling import CACHED, Part
 
 PIVOT, OFFSET, VARIANCE, COUNT = range(4)
 _ATTEMPTS = 3
-_CACHED = 1 << 15  # Elements.
 _SET_UP, _WRITE = 0, 1 + 2 * _ATTEMPTS  # Stages. Each attempt between them sums, then concludes.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -134,7 +133,7 @@ def _normalize_part(
             spare, totals = scratch[task], partial[task]
             spare[:], totals[:] = 0, 0
             # Under fixed statistics dx needs no sums, so it follows while the tiles are cached.
-            step = tiles[1] if features.measured else max(1, _CACHED // tile)
+            step = tiles[1] if features.measured else max(1, CACHED // tile)
             for first in range(tiles[0], tiles[0] + tiles[1], max(step, 1)):
                 some = first, min(step, tiles[0] + tiles[1] - first)
                 passes.sum_tiles(x, mask, dy, part, some, table, floor, spare, totals)
@@ -197,7 +196,7 @@ def run(
     """Write y to `out`, or dx if `dy` is given. An empty `out` leaves only the statistics."""
     threads = team.size(len(x), thread_limit)
     cut = tiling.cut(shapes[0], shapes[1], threads, features.measured)
-    tiles, small = tiling.tiles(cut, cut.groups), len(x) // cut.parts < threads * _CACHED
+    tiles, small = tiling.tiles(cut, cut.groups), len(x) // cut.parts < threads * CACHED
     # Sharing a part pays only if parts are few, and each has enough for every thread to do.
     many = cut.parts >= min(TASKS_PER_THREAD * threads, max(tiles, threads))
     alone = threads == 1 or many or (small and cut.parts > 1)

@@ -13,10 +13,10 @@ import numpy as np
 from numba import types
 
 from keras_norm.kernels import calls, compiler, dispatch, native
+from keras_norm.kernels.calls import C_FAILURE
 
 _SETTINGS, _DESCRIPTION, _FIRST_TENSOR = range(3)
 _INVALID_ARGUMENT = 3
-_MESSAGE = np.frombuffer(calls.FAILURE.encode() + b"\0", np.uint8)
 
 _word, _int = types.intp, types.intc
 _new_status = types.ExternalFunction("TF_NewStatus", _word())
@@ -65,7 +65,7 @@ def _compute(_: int, context: int) -> int:
                 dimensions[axis] = _dimension(handles[i], axis)
             end = calls.append(record, end, _data(handles[i]), dimensions[:rank])
         if not dispatch.serve(_data(handles[_SETTINGS]), np.intp(record.ctypes.data)):
-            _set_status(status, _INVALID_ARGUMENT, np.intp(_MESSAGE.ctypes.data))
+            _set_status(status, _INVALID_ARGUMENT, np.intp(C_FAILURE.ctypes.data))
     if _status_code(status) != 0:
         _fail(context, status)
     for i in range(inputs + outputs):

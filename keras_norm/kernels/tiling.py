@@ -22,7 +22,7 @@ _MAX_ROWS = 64  # The length of a float32 sum. Tiles are added up in float64.
 _MAX_RUN = _MAX_ROWS * WIDTH * 2
 _MIN_BLOCK = _MIN_PITCH = 8 * WIDTH
 _MAX_JOINED = 1024
-_PART = 1 << 15  # Elements, for which the second-level cache has room.
+CACHED = 1 << 15  # Elements, for which the second-level cache has room.
 _AHEAD = 512
 _STRETCH = 1 << 10  # Contiguous elements that the prefetcher needs to reach its speed.
 # With many values to a column, reading in order matters most. With few, the work for each does.
@@ -131,7 +131,7 @@ def cut(shape: np.ndarray, kept_shape: np.ndarray, threads: int, two_passes: boo
     band = columns if columns <= widest else _pieces(units, whole) * whole * unit
     bands = _pieces(columns, band)
 
-    groups = max(_PART // (block * len(member_starts)), _pieces(_STRETCH, block))
+    groups = max(CACHED // (block * len(member_starts)), _pieces(_STRETCH, block))
     groups = min(groups, _pieces(len(group_starts), threads))
     # One pass gains nothing from the cache, and is quickest in the order of memory.
     groups = 1 if bands > 1 else groups if two_passes else len(group_starts)

@@ -10,13 +10,13 @@ import struct
 import numpy as np
 
 from keras_norm.kernels import calls, compiler, dispatch, native
+from keras_norm.kernels.calls import C_FAILURE
 
 TARGET = "keras_norm"
 _VERSION = 3 << 32  # Major 0, minor 3.
 _EXTENSION, _API, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 5, 10, 15  # In the call frame.
 _CREATE_ERROR, _REGISTER_HANDLER = 6, 9  # In the table of functions.
 _METADATA_QUERY, _INVALID_ARGUMENT = 1, 3
-_MESSAGE = np.frombuffer(calls.FAILURE.encode() + b"\0", np.uint8)
 
 
 @compiler.allocating
@@ -39,7 +39,7 @@ def _handle(address: int) -> int:
     settings = _words(_words(frame[_ATTRIBUTES + 5])[0])[2]
     start, error = np.intp(record.ctypes.data), 0
     if not dispatch.serve(settings, start):
-        record[0], record[1], record[2], record[3] = 28, 0, _MESSAGE.ctypes.data, _INVALID_ARGUMENT
+        record[0], record[1], record[2], record[3] = 28, 0, C_FAILURE.ctypes.data, _INVALID_ARGUMENT
         error = native.call(_words(frame[_API])[_CREATE_ERROR], (start,))
     native.keep_alive(record)
     return error
