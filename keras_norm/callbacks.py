@@ -6,7 +6,8 @@ import keras
 import numpy as np
 
 from keras_norm import arguments
-from keras_norm.tools import recalibration, survey
+from keras_norm.models.layers import wide
+from keras_norm.tools import recalibration
 from keras_norm.tools.data import Inputs
 from keras_norm.tools.probe import Probe
 
@@ -42,7 +43,7 @@ class Recalibrate(keras.callbacks.Callback):
     def _weights(self) -> np.ndarray:
         """Enough of the weights to tell whether they have been swapped."""
         weights = self.model.trainable_weights
-        samples = [survey.wide(w).ravel()[:_SAMPLED_VALUES].copy() for w in weights]
+        samples = [wide(w).ravel()[:_SAMPLED_VALUES].copy() for w in weights]
         return np.concatenate([[], *samples])
 
     def _holds(self, weights: np.ndarray) -> bool:
@@ -69,7 +70,7 @@ class Recalibrate(keras.callbacks.Callback):
             return
         if self._holds(self._weights_at_test_begin):
             norms = recalibration.targets(self.model)
-            state = [(v, survey.wide(v)) for norm in norms for v in norm.non_trainable_weights]
+            state = [(v, wide(v)) for norm in norms for v in norm.non_trainable_weights]
             self._undo = self._weights_at_test_begin, state
         self._recalibrate()
 

@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 from keras import ops
 
-from keras_norm.batches import Batches, iterate
+from keras_norm.models.batches import Batches, iterate
 from tests.support import array, dtype_of
 
 X = np.arange(21.0).reshape(7, 3)

@@ -12,8 +12,8 @@ from keras_norm import axes, backends
 from keras_norm.fisher import capture, noise, outputs, sites
 from keras_norm.fisher.blocks import Block, on_host, second_moment
 from keras_norm.fisher.scores import FAULTS, Score
-from keras_norm.interception import layer_paths
 from keras_norm.maths import Tensor, working_dtype
+from keras_norm.models.layers import layer_paths
 
 _PASSES_BETWEEN_FLUSHES = 256  # Longer float32 sums would lose digits.
 

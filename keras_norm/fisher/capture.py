@@ -14,10 +14,10 @@ from keras import ops
 
 from keras_norm import axes
 from keras_norm.fisher.sites import weights_of
-from keras_norm.interception import intercept, replaced
 from keras_norm.layers import MovingStatsNormalization, ScaleShift
 from keras_norm.maths import Tensor, dtype_of, working_dtype
 from keras_norm.maths.batch_norm import normalize
+from keras_norm.models.calls import intercept, replaced
 from keras_norm.ops import scale_shift, tensors
 from keras_norm.stack import is_within
 

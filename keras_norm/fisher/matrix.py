@@ -10,11 +10,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_norm import arguments, batches
+from keras_norm import arguments
 from keras_norm.fisher import saliency, sites, storage
 from keras_norm.fisher.accumulation import Accumulator
 from keras_norm.fisher.blocks import Block, flatten, on_host
 from keras_norm.fisher.consolidation import Consolidated
+from keras_norm.models import batches
 
 
 class Progress(NamedTuple):

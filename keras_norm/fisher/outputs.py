@@ -9,8 +9,8 @@ import keras
 
 from keras_norm import arguments, axes
 from keras_norm.fisher.losses import Likelihood
-from keras_norm.interception import intercept, replaced
 from keras_norm.maths import Tensor
+from keras_norm.models.calls import intercept, replaced
 
 
 class Output(NamedTuple):

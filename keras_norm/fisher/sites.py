@@ -7,8 +7,8 @@ from typing import Any
 import keras
 
 from keras_norm import arguments, axes
-from keras_norm.interception import layer_paths
 from keras_norm.layers import MovingStatsNormalization, ScaleShift
+from keras_norm.models.layers import layer_paths
 
 SUPPORTED = (
     MovingStatsNormalization,

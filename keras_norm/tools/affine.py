@@ -7,8 +7,8 @@ import numpy as np
 
 from keras_norm import axes
 from keras_norm.layers import ScaleShift
-from keras_norm.tools import survey
-from keras_norm.tools.graph import Call
+from keras_norm.models.graph import Call
+from keras_norm.models.layers import reduced_axes, wide
 
 # Multiplying before centring loses as many bits as the mean has beyond the output. These limits
 # keep the loss under 2e-5 of the output in float32, and within two bits in 16.
@@ -35,11 +35,11 @@ def varying(*arrays: np.ndarray) -> axes.Axes:
 
 
 def _spread(value: Any, kept: axes.Axes, rank: int) -> np.ndarray:
-    return np.expand_dims(survey.wide(value), axes.complement(kept, rank))
+    return np.expand_dims(wide(value), axes.complement(kept, rank))
 
 
 def of_norm(norm: keras.Layer, rank: int) -> Affine:
-    kept = axes.complement(survey.reduced_axes(norm), rank)
+    kept = axes.complement(reduced_axes(norm), rank)
     mean, variance = (_spread(w, kept, rank) for w in (norm.moving_mean, norm.moving_variance))
     gamma = _spread(norm.gamma, kept, rank) if norm.scale else np.ones_like(mean)
     beta = _spread(norm.beta, kept, rank) if norm.center else np.zeros_like(mean)
@@ -79,7 +79,7 @@ def as_layers(
     affine: Affine, norm: keras.Layer, shape: axes.Shape, name: str
 ) -> list[ScaleShift] | None:
     """Built layers that stand in for `norm`, or None if their weights would overflow."""
-    kept = tuple(a for a in axes.complement(survey.reduced_axes(norm), len(shape)) if a)
+    kept = tuple(a for a in axes.complement(reduced_axes(norm), len(shape)) if a)
 
     def layer(name: str, dtype: Any, **weights: np.ndarray) -> ScaleShift:
         made = ScaleShift(

@@ -6,8 +6,9 @@ import keras
 
 from keras_norm import axes
 from keras_norm.layers import MovingStatsNormalization
-from keras_norm.tools import copying, masks, survey
-from keras_norm.tools.graph import Call
+from keras_norm.models.graph import Call
+from keras_norm.models.layers import NORMS, activation_of, reduced_axes, subclass_note
+from keras_norm.tools import copying, masks
 from keras_norm.tools.rewriter import Replacement, Rewriter
 
 
@@ -46,7 +47,7 @@ def _takes_mask(call: Call) -> bool:
     mask = getattr(call.input, "_keras_mask", None) if mask is None else mask
     try:
         if mask is not None:
-            axes.mask_axes(mask.shape, call.input.shape, survey.reduced_axes(call.operation))
+            axes.mask_axes(mask.shape, call.input.shape, reduced_axes(call.operation))
     except ValueError:
         return False
     return True
@@ -79,18 +80,18 @@ def convert(model: keras.Model) -> keras.Model:
     rewriter = Rewriter(model, "convert")
     relus, left = _fusable_relus(rewriter), {}
     for norm in rewriter.paths:
-        if not isinstance(norm, survey.NORMS):
+        if not isinstance(norm, NORMS):
             continue
         calls = rewriter.calls_of.get(norm, [])
         stock = isinstance(norm, keras.layers.BatchNormalization)
         if norm in rewriter.hidden:
             problem = rewriter.hidden[norm]
-        elif type(norm) not in survey.NORMS:
-            problem = survey.subclass_note(norm)
+        elif type(norm) not in NORMS:
+            problem = subclass_note(norm)
         elif not all(map(_takes_mask, calls)):
             problem = "its mask fits both the leading axes and the reduced axes"
         else:
-            fuse = survey.activation_of(norm) is None and all(call in relus for call in calls)
+            fuse = activation_of(norm) is None and all(call in relus for call in calls)
             if stock or fuse:
                 replacement = Replacement([_converted(norm, calls[0].input.shape, fuse)])
                 rewriter.plan |= dict.fromkeys(calls, replacement)

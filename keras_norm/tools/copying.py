@@ -10,8 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_norm.interception import layer_paths
-from keras_norm.tools import survey
+from keras_norm.models.layers import layer_paths, user_classes
 
 _PLAIN = (numbers.Number, str, np.ndarray, np.generic, type(None))
 _SETTINGS = {"autocast", "_supports_masking", "_trainable", "supports_jit"}
@@ -53,7 +52,7 @@ def from_config(layer: keras.Layer, cls: Any = None, **changes: Any) -> keras.La
     try:
         with keras.saving.custom_object_scope(custom):
             config = layer.get_config()
-            if not survey.user_classes(layer):  # A lambda cannot be serialized safely.
+            if not user_classes(layer):  # A lambda cannot be serialized safely.
                 functions = vars(layer).items()
                 config |= {
                     k: v for k, v in functions if k in config and isinstance(v, types.FunctionType)

@@ -9,7 +9,7 @@ from typing import IO, Any
 import keras
 from keras import tree
 
-from keras_norm.batches import Batches, verbosity
+from keras_norm.models.batches import Batches, verbosity
 
 
 def without_targets(x: Any, model: keras.Layer) -> Any:

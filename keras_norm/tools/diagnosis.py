@@ -6,8 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_norm.interception import layer_paths
-from keras_norm.tools import survey
+from keras_norm.models.layers import NORMS, check_model, layer_paths, overrides, subclass_note, wide
 from keras_norm.tools.data import Inputs
 from keras_norm.tools.moments import Moments
 from keras_norm.tools.probe import Pass, Probe, Progress
@@ -22,11 +21,11 @@ def _compare(norm: keras.Layer, inputs: Moments, outputs: Moments) -> LayerRepor
     non_finite = (inputs.skipped > 0) | (outputs.skipped > 0)
     for weight in weights:
         if weight is not None:
-            non_finite = non_finite | ~np.isfinite(survey.wide(weight))
+            non_finite = non_finite | ~np.isfinite(wide(weight))
     dead = (outputs.count > 1) & (np.sqrt(outputs.variance) <= _ROUNDING * np.abs(outputs.mean))
     with np.errstate(all="ignore"):
-        deviation = np.sqrt(survey.wide(norm.moving_variance) + norm.epsilon)
-        shift = (mean - survey.wide(norm.moving_mean)) / deviation
+        deviation = np.sqrt(wide(norm.moving_variance) + norm.epsilon)
+        shift = (mean - wide(norm.moving_mean)) / deviation
         ratio = np.sqrt(variance + norm.epsilon) / deviation
     return LayerReport(
         *map(np.asarray, (mean, variance, shift, ratio, dead & ~non_finite, non_finite))
@@ -48,11 +47,11 @@ def diagnose(
     Returns:
         A report to `print` or `plot()`. `report.layers[name]` has the figures for each feature.
     """
-    survey.check_model(model)
+    check_model(model)
     inputs = Inputs(data, batch_size, steps, verbose)
-    paths = {k: path for k, path in layer_paths(model).items() if isinstance(k, survey.NORMS)}
+    paths = {k: path for k, path in layer_paths(model).items() if isinstance(k, NORMS)}
     problems: dict[keras.Layer, str | None] = {
-        norm: survey.subclass_note(norm) for norm in paths if survey.overrides(norm, "call")
+        norm: subclass_note(norm) for norm in paths if overrides(norm, "call")
     }
     probe, batches = Probe(model), iter(inputs)
     first = next(batches)

@@ -7,13 +7,15 @@ import numpy as np
 
 from keras_norm import arguments
 from keras_norm.layers import MovingStatsNormalization, ScaleShift
-from keras_norm.tools import affine, copying, linear, masks, survey
+from keras_norm.models.graph import Call
+from keras_norm.models.layers import NORMS, activation_of, is_frozen, subclass_note
+from keras_norm.tools import affine, copying, linear, masks
 from keras_norm.tools.affine import Affine
-from keras_norm.tools.graph import Call
 from keras_norm.tools.linear import Linear
 from keras_norm.tools.rewriter import Replacement, Rewriter
+from keras_norm.tools.tables import table
 
-_FOLDABLE = (*survey.NORMS, ScaleShift)
+_FOLDABLE = (*NORMS, ScaleShift)
 
 
 class _Folder:
@@ -30,7 +32,7 @@ class _Folder:
         layer, shape = call.operation, call.input.shape
         if problem := self._not_affine(call):
             return "kept", problem
-        is_norm = isinstance(layer, survey.NORMS)
+        is_norm = isinstance(layer, NORMS)
         step = affine.of_norm(layer, len(shape)) if is_norm else affine.of_scale_shift(call)
         if not all(np.isfinite(part).all() for part in step):
             return "kept", "its weights are not finite, or its variance is negative"
@@ -56,12 +58,12 @@ class _Folder:
     def _not_affine(self, call: Call) -> str | None:
         layer, given = call.operation, call.arguments
         if type(layer) not in _FOLDABLE:
-            return survey.subclass_note(layer)
+            return subclass_note(layer)
         if isinstance(layer, ScaleShift):
             operands = [given.get("scale"), given.get("shift")]
             fixed = all(v is None or isinstance(v, numbers.Real) for v in operands)
             return None if fixed else "it is given tensors at call time"
-        if layer in self.rewriter.in_training and not survey.is_frozen(layer):
+        if layer in self.rewriter.in_training and not is_frozen(layer):
             return "it gets training=True, so it uses each batch's statistics"
         if self.rewriter.steers_later_calls(call):
             return "its `training` argument also reaches the layers after it"
@@ -91,11 +93,11 @@ class _Folder:
             return f"something else reads the output of '{producer.operation.name}'"
         if host.layer.compute_dtype != layer.compute_dtype:
             return f"'{name}' computes in {host.layer.compute_dtype}"
-        if isinstance(survey.activation_of(layer), keras.Layer):
+        if isinstance(activation_of(layer), keras.Layer):
             return "its activation is a layer"
         if problem := host.absorb(step):
             return problem
-        host.activation = survey.activation_of(layer)
+        host.activation = activation_of(layer)
         host.activity_regularizer = layer.activity_regularizer
         self._hosts[call] = host
         self.rewriter.plan[call] = Replacement()
@@ -105,7 +107,7 @@ class _Folder:
         if not isinstance(layer, linear.TYPES):
             return f"it follows '{layer.name}', which is no Dense, EinsumDense or convolution"
         if type(layer) not in linear.TYPES:
-            return f"it follows '{layer.name}', and {survey.subclass_note(layer)}"
+            return f"it follows '{layer.name}', and {subclass_note(layer)}"
         if len(self.rewriter.calls_of[layer]) > 1:
             return f"'{layer.name}' is shared"
         if layer.quantization_mode is not None:
@@ -113,7 +115,7 @@ class _Folder:
         return f"'{layer.name}' has LoRA" if getattr(layer, "lora_enabled", False) else None
 
     def _activation(self, norm: keras.Layer) -> list[keras.Layer]:
-        activation, name = survey.activation_of(norm), norm.name
+        activation, name = activation_of(norm), norm.name
         if activation is None:
             return []
         if not isinstance(activation, keras.Layer):
@@ -156,7 +158,7 @@ def fold(model: keras.Model, *, verbose: bool = True) -> keras.Model:
     folded = folder.build()
     if verbose:
         results = [result for _, result, _ in rows]
-        print(survey.table(("layer", "result", "detail"), rows))
+        print(table(("layer", "result", "detail"), rows))
         print(
             f"{results.count('folded')} folded, {results.count('ScaleShift')} replaced by "
             f"ScaleShift, {results.count('kept')} kept."

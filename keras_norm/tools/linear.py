@@ -7,9 +7,10 @@ import numpy as np
 from keras import layers
 
 from keras_norm import axes
-from keras_norm.tools import affine, copying, survey
+from keras_norm.models.graph import Call
+from keras_norm.models.layers import activation_of, wide
+from keras_norm.tools import affine, copying
 from keras_norm.tools.affine import Affine
-from keras_norm.tools.graph import Call
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
@@ -31,9 +32,9 @@ class Linear:
     def __init__(self, call: Call) -> None:
         layer = self.layer = call.operation
         self.call, self.rank = call, len(call.outputs[0].shape)
-        self.activation, self.activity_regularizer = survey.activation_of(layer), None
-        self.kernel = survey.wide(_last_kernel(layer))
-        bias = np.zeros(()) if layer.bias is None else survey.wide(layer.bias)
+        self.activation, self.activity_regularizer = activation_of(layer), None
+        self.kernel = wide(_last_kernel(layer))
+        bias = np.zeros(()) if layer.bias is None else wide(layer.bias)
         # The output axes that the bias may vary along, and the kernel's axis for those of a scale.
         self._letters: dict[int, str] = {}
         if isinstance(layer, layers.EinsumDense):

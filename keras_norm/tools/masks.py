@@ -4,14 +4,14 @@ import math
 
 import keras
 
-from keras_norm.tools import survey
+from keras_norm.models.layers import overrides
 from keras_norm.tools.rewriter import Rewriter
 
 
 def may_hide_non_finite_values(rewriter: Rewriter) -> bool:
     """Under the masks of `Embedding` and of an ordinary `Masking`, values are like any others."""
     return any(call.kwargs.get("mask") is not None for call in rewriter.calls) or any(
-        survey.overrides(layer, "compute_mask")
+        overrides(layer, "compute_mask")
         or (isinstance(layer, keras.layers.Lambda) and layer.mask is not None)
         or (isinstance(layer, keras.layers.Masking) and not math.isfinite(layer.mask_value))
         for layer in rewriter.paths

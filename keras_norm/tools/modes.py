@@ -9,7 +9,8 @@ from typing import Any
 
 import keras
 
-from keras_norm.interception import intercept, layer_paths
+from keras_norm.models.calls import intercept
+from keras_norm.models.layers import layer_paths
 
 _INDIFFERENT = (keras.layers.Dense, keras.layers.EinsumDense, keras.Function, keras.Sequential)
 

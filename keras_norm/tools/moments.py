@@ -10,8 +10,8 @@ from keras_norm import backends
 from keras_norm.axes import Axes
 from keras_norm.maths import Tensor, dtype_of, statistics, working_dtype
 from keras_norm.maths.reduction import total
+from keras_norm.models.layers import wide
 from keras_norm.ops import tensors
-from keras_norm.tools import survey
 
 
 @functools.cache
@@ -46,7 +46,7 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, measured: Tensor) -> "Moments":
         """From the result of `measure`. A feature whose squares overflowed skips the batch."""
-        pivot, offset, variance, count, skipped = survey.wide(measured)
+        pivot, offset, variance, count, skipped = wide(measured)
         finite = np.isfinite(variance)
         kept, mean, variance = (np.where(finite, v, 0) for v in (count, pivot + offset, variance))
         return cls(kept, mean, variance, skipped + count - kept)

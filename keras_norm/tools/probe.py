@@ -9,9 +9,10 @@ import keras
 from keras import ops
 
 from keras_norm import backends
-from keras_norm.interception import intercept, layer_paths
+from keras_norm.models.calls import bind, intercept
+from keras_norm.models.layers import layer_paths, reduced_axes
 from keras_norm.ops.replicas import unreplicated
-from keras_norm.tools import moments, survey
+from keras_norm.tools import moments
 from keras_norm.tools.data import without_targets
 from keras_norm.tools.moments import Moments
 
@@ -80,12 +81,12 @@ class Probe:
         def watch(norm: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Any:
             if norm not in measured:
                 raise _Finished
-            given = survey.bind(call, args, kwargs)
+            given = bind(call, args, kwargs)
             if plan.batch_statistics:
                 given["training"] = True
             outputs = call(**given)
             sides = [given["inputs"], outputs] if plan.outputs else [given["inputs"]]
-            reduced = survey.reduced_axes(norm)
+            reduced = reduced_axes(norm)
             self.saw_repeat |= len(measured[norm]) > 0
             measured[norm].append([moments.measure(t, given.get("mask"), reduced) for t in sides])
             return outputs

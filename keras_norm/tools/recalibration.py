@@ -10,9 +10,17 @@ import numpy as np
 from keras import ops
 
 from keras_norm import arguments
-from keras_norm.interception import layer_paths
 from keras_norm.maths.moving_average import WARMUP_OFF
-from keras_norm.tools import affine, survey
+from keras_norm.models.layers import (
+    NORMS,
+    check_model,
+    is_frozen,
+    layer_paths,
+    overrides,
+    subclass_note,
+    wide,
+)
+from keras_norm.tools import affine
 from keras_norm.tools.data import Inputs
 from keras_norm.tools.moments import Moments
 from keras_norm.tools.probe import Pass, Probe, Progress
@@ -32,12 +40,10 @@ def _refuse(path: str, problem: str) -> ValueError:
 def targets(model: keras.Layer) -> dict[keras.Layer, str]:
     """The norms that are not frozen, with their paths."""
     paths = layer_paths(model).items()
-    norms = {
-        k: path for k, path in paths if isinstance(k, survey.NORMS) and not survey.is_frozen(k)
-    }
+    norms = {k: path for k, path in paths if isinstance(k, NORMS) and not is_frozen(k)}
     for norm, path in norms.items():
-        if survey.overrides(norm, "call"):
-            raise _refuse(path, survey.subclass_note(norm))
+        if overrides(norm, "call"):
+            raise _refuse(path, subclass_note(norm))
     return norms
 
 
@@ -56,7 +62,7 @@ class _Run:
 
     def _current(self, norm: keras.Layer) -> list[np.ndarray]:
         variables = norm.moving_mean, norm.moving_variance
-        return [survey.wide(self.trial.get(id(v), v)) for v in variables]
+        return [wide(self.trial.get(id(v), v)) for v in variables]
 
     def _adopt(self, measured: dict[keras.Layer, Moments], step: float = 1) -> None:
         for norm, moments in measured.items():
@@ -76,10 +82,10 @@ class _Run:
             for variable, value in state:
                 if not affine.fits(variable.dtype, np.where(seen, value, 0)):
                     raise _refuse(self.norms[norm], f"its statistics overflow {variable.dtype}")
-                self._set(variable, np.where(seen, value, survey.wide(variable)))
+                self._set(variable, np.where(seen, value, wide(variable)))
             if getattr(norm, "update_count", None) is not None and seen.any():
                 # Without a warm-up, the counter is how many batches the statistics are worth.
-                worth = np.maximum(survey.wide(norm.update_count), self.progress.batches)
+                worth = np.maximum(wide(norm.update_count), self.progress.batches)
                 self._set(norm.update_count, np.array(WARMUP_OFF if norm.warmup else worth))
 
     def _set(self, variable: keras.Variable, value: np.ndarray) -> None:
@@ -187,6 +193,6 @@ def recalibrate(
             is close only for large, shuffled batches.
         verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
     """
-    survey.check_model(model)
+    check_model(model)
     exact = arguments.flag("exact", exact)
     run(Probe(model), Inputs(data, batch_size, steps, verbose), exact)

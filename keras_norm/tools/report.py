@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_norm.tools import survey
+from keras_norm.tools.tables import table
 
 STALE = 0.25
 """The `distance` from which a layer is called stale."""
@@ -83,7 +83,7 @@ class Report:
             for path, layer in self.layers.items()
         ]
         notes = [f"Skipped '{path}': {reason}." for path, reason in self.skipped.items()]
-        return "\n".join([survey.table((*headings, "non-finite", "verdict"), rows), *notes])
+        return "\n".join([table((*headings, "non-finite", "verdict"), rows), *notes])
 
     def plot(self, figure: Any = None) -> Any:
         """Draw each feature's mean shift and std ratio, by layer, and return the figure.

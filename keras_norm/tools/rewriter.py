@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import tree
 
-from keras_norm.interception import layer_paths
-from keras_norm.tools import copying, modes, survey
-from keras_norm.tools.graph import Call, Graph, obstacle
+from keras_norm.models.graph import Call, Graph, obstacle
+from keras_norm.models.layers import check_model, layer_paths, overrides, user_classes
+from keras_norm.tools import copying, modes
 
 
 class Replacement(NamedTuple):
@@ -30,7 +30,7 @@ class Rewriter:
     """
 
     def __init__(self, model: keras.Model, tool: str) -> None:
-        survey.check_model(model)
+        check_model(model)
         if problem := obstacle(model):
             raise ValueError(
                 f"`{tool}` cannot rewrite the model '{model.name}': {problem}. Pass a Functional "
@@ -130,7 +130,7 @@ class Rewriter:
             layer = tensor._keras_history.operation
             inputs[id(tensor)] = keras.layers.InputLayer.from_config(layer.get_config()).output
         # A subclass that only adds methods keeps them.
-        keeps_class = survey.user_classes(old) and not survey.overrides(old, "__init__")
+        keeps_class = user_classes(old) and not overrides(old, "__init__")
         if isinstance(old, keras.Sequential):
             layers = [layer for call in graph.calls for layer in self._replacement(call).layers]
             cls = type(old) if keeps_class else keras.Sequential

@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from keras_norm.tools import survey
+from keras_norm.models.calls import bind
+from keras_norm.models.layers import overrides
 
 _BEHAVIOUR = ("call", "__call__", "train_step", "test_step", "predict_step", "compute_loss")
 
@@ -19,8 +20,8 @@ def obstacle(model: keras.Layer) -> str | None:
     if isinstance(model, keras.Sequential) and model._functional is None:
         return "it is a Sequential model without a single known input shape"
     # A constructor of its own means that the copy must be a plain model, without these methods.
-    lost = _BEHAVIOUR if survey.overrides(model, "__init__") else _BEHAVIOUR[:2]
-    if methods := survey.overrides(model, *lost):
+    lost = _BEHAVIOUR if overrides(model, "__init__") else _BEHAVIOUR[:2]
+    if methods := overrides(model, *lost):
         return f"its class, {kind}, has its own `{methods[0]}`"
     in_graph = {id(weight) for layer in model.layers for weight in layer.weights}
     if any(id(weight) not in in_graph for weight in model.weights):
@@ -38,7 +39,7 @@ class Call:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return survey.bind(self.operation.call, self.args, self.kwargs)
+        return bind(self.operation.call, self.args, self.kwargs)
 
     @property
     def input(self) -> keras.KerasTensor:

@@ -1,25 +1,12 @@
-"""Finds the layers inside any kind of model, and watches or changes their calls."""
+"""Watches or changes the calls of the layers inside any kind of model."""
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
-
-
-def layer_paths(model: keras.Layer) -> dict[keras.Layer, str]:
-    """`model` and every layer inside it, with names such as `backbone/bn1`."""
-    paths = {model: model.name}
-
-    def visit(parent: keras.Layer, prefix: str) -> None:
-        for layer in parent._layers:
-            if layer not in paths:
-                paths[layer] = prefix + layer.name
-                visit(layer, f"{paths[layer]}/")
-
-    visit(model, "")
-    return paths
 
 
 @contextlib.contextmanager
@@ -48,3 +35,10 @@ def intercept(layers: Iterable[keras.Layer], interceptor: Callable[..., Any]) ->
             )
             stack.enter_context(replaced(layer, "call", call))
         yield
+
+
+def bind(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, less those that only pass through to inner layers."""
+    signature = inspect.signature(function)
+    accepted = {name: value for name, value in kwargs.items() if name in signature.parameters}
+    return {**signature.bind_partial(*args, **accepted).arguments, **kwargs}

@@ -1,15 +1,9 @@
 """Finds a model's layers, and reads stock batch normalization and ours in one way."""
 
-import inspect
-from collections.abc import Iterable
 from typing import Any
 
 import keras
 import numpy as np
-import rich.box
-import rich.console
-import rich.markup
-import rich.table
 from keras import ops
 
 from keras_norm import arguments
@@ -26,6 +20,20 @@ def check_model(model: Any) -> None:
             "Argument `model` must be built. Give it an `Input`, or call it on a batch first. "
             f"Received: the unbuilt model '{model.name}'"
         )
+
+
+def layer_paths(model: keras.Layer) -> dict[keras.Layer, str]:
+    """`model` and every layer inside it, with names such as `backbone/bn1`."""
+    paths = {model: model.name}
+
+    def visit(parent: keras.Layer, prefix: str) -> None:
+        for layer in parent._layers:
+            if layer not in paths:
+                paths[layer] = prefix + layer.name
+                visit(layer, f"{paths[layer]}/")
+
+    visit(model, "")
+    return paths
 
 
 def user_classes(layer: keras.Layer) -> list[type]:
@@ -61,24 +69,6 @@ def reduced_axes(norm: keras.Layer) -> tuple[int, ...]:
     return tuple(norm._reduction_axes)
 
 
-def bind(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """A call's arguments by name, less those that only pass through to inner layers."""
-    signature = inspect.signature(function)
-    accepted = {name: value for name, value in kwargs.items() if name in signature.parameters}
-    return {**signature.bind_partial(*args, **accepted).arguments, **kwargs}
-
-
 def wide(tensor: Any) -> np.ndarray:
     """A tensor or variable as a new float64 array."""
     return np.array(ops.convert_to_numpy(tensor), np.float64)
-
-
-def table(headings: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
-    content = rich.table.Table(*headings, box=rich.box.MARKDOWN, show_edge=False)
-    for row in rows:
-        content.add_row(*(rich.markup.escape(str(cell)) for cell in row))
-    # Wide enough that no name is cut short.
-    console = rich.console.Console(width=1000, color_system=None, force_jupyter=False, emoji=False)
-    with console.capture() as captured:
-        console.print(content)
-    return "\n".join(line.rstrip() for line in captured.get().splitlines())

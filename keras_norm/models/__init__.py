@@ -1,0 +1,1 @@
+"""Looking into a model: its layers, its graph, their calls and its data."""
