@@ -1,5 +1,7 @@
 """Finds a model's layers, and reads stock batch normalization and ours in one way."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -10,6 +12,8 @@ from keras_norm import arguments
 from keras_norm.layers import MovingStatsNormalization
 
 NORMS = (keras.layers.BatchNormalization, MovingStatsNormalization)
+# The methods through which a subclass can change what a norm, dense layer or convolution computes.
+_COMPUTATION = ("call", "kernel", "convolution_op")
 
 
 def check_model(model: Any) -> None:
@@ -51,8 +55,35 @@ def overrides(layer: keras.Layer, *methods: str) -> list[str]:
     return [name for name in methods if any(name in vars(cls) for cls in user_classes(layer))]
 
 
-def subclass_note(layer: keras.Layer) -> str:
-    return f"its class, {type(layer).__name__}, is a subclass that may compute something else"
+def subclass_note(layer: keras.Layer) -> str | None:
+    """Why `layer` may not compute what its Keras or keras_norm class does, or None if it does."""
+    if methods := overrides(layer, *_COMPUTATION):
+        return f"its class, {type(layer).__name__}, is a subclass with its own `{methods[0]}`"
+    return None
+
+
+def chosen(model: keras.Layer, layers: Any, among: Iterable[keras.Layer]) -> list[keras.Layer]:
+    """Those of `among` that a tool's argument `layers` asks for, or all of them for None.
+
+    It is a layer of `model`, a name or a path, or several. A layer stands for all inside it.
+    """
+    among = dict.fromkeys(among)
+    if layers is None:
+        return list(among)
+    paths, known, found = layer_paths(model), defaultdict(list), set()
+    for layer, path in paths.items():
+        for key in {layer, path, layer.name}:
+            known[key].append(layer)
+    single = isinstance(layers, str | keras.Layer) or not isinstance(layers, Iterable)
+    for choice in [layers] if single else layers:
+        roots = known[choice] if isinstance(choice, str | keras.Layer) else []
+        inside = [layer for root in roots for layer in layer_paths(root) if layer in among]
+        if not inside:
+            names = [paths[layer] for layer in among]
+            requirement = f"layers, names or paths that are or hold some of {names}"
+            raise arguments.invalid("layers", choice, requirement)
+        found.update(inside)
+    return [layer for layer in among if layer in found]
 
 
 def is_frozen(norm: keras.Layer) -> bool:

@@ -7,7 +7,7 @@ import keras
 from keras_norm import axes
 from keras_norm.layers import MovingStatsNormalization
 from keras_norm.models.graph import Call
-from keras_norm.models.layers import NORMS, activation_of, reduced_axes, subclass_note
+from keras_norm.models.layers import NORMS, activation_of, reduced_axes
 from keras_norm.tools import copying, masks
 from keras_norm.tools.rewriter import Replacement, Rewriter
 
@@ -87,7 +87,7 @@ def convert(model: keras.Model) -> keras.Model:
         if norm in rewriter.hidden:
             problem = rewriter.hidden[norm]
         elif type(norm) not in NORMS:
-            problem = subclass_note(norm)
+            problem = f"its class, {type(norm).__name__}, is a subclass"
         elif not all(map(_takes_mask, calls)):
             problem = "its mask fits both the leading axes and the reduced axes"
         else:

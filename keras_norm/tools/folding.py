@@ -57,8 +57,8 @@ class _Folder:
 
     def _not_affine(self, call: Call) -> str | None:
         layer, given = call.operation, call.arguments
-        if type(layer) not in _FOLDABLE:
-            return subclass_note(layer)
+        if note := subclass_note(layer):
+            return note
         if isinstance(layer, ScaleShift):
             operands = [given.get("scale"), given.get("shift")]
             fixed = all(v is None or isinstance(v, numbers.Real) for v in operands)
@@ -106,8 +106,8 @@ class _Folder:
     def _not_a_host(self, layer: keras.Operation) -> str | None:
         if not isinstance(layer, linear.TYPES):
             return f"it follows '{layer.name}', which is no Dense, EinsumDense or convolution"
-        if type(layer) not in linear.TYPES:
-            return f"it follows '{layer.name}', and {subclass_note(layer)}"
+        if note := subclass_note(layer):
+            return f"it follows '{layer.name}', and {note}"
         if len(self.rewriter.calls_of[layer]) > 1:
             return f"'{layer.name}' is shared"
         if layer.quantization_mode is not None:
