@@ -6,12 +6,19 @@ import pytest
 import scipy.sparse
 from keras import ops
 
-from keras_norm.models.batches import Batches, iterate
+from keras_norm.models.arrays import take
+from keras_norm.models.batches import Batches, verbosity
 from tests.support import array, dtype_of
 
 X = np.arange(21.0).reshape(7, 3)
 Y = np.arange(7)
 SLICES = [slice(0, 3), slice(3, 6), slice(6, 9)]
+
+
+def iterate(*data, verbose="auto", **options):
+    # Dense inputs, so that sparse data arrives dense.
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Identity()])
+    return Batches(*data, **options).read(model, verbosity(verbose))
 
 
 class Sequence(keras.utils.PyDataset):
@@ -87,10 +94,10 @@ def test_steps_ends_an_endless_source_and_takes_no_batch_too_many():
 
 def test_only_iterators_cannot_be_repeated():
     assert Batches(X).repeatable and Batches(Sequence()).repeatable
-    once = Batches((X for _ in range(2)), verbose=0)
-    assert not once.repeatable and len(list(once)) == 2
+    once = Batches(X for _ in range(2))
+    assert not once.repeatable and len(list(once.read())) == 2
     with pytest.raises(ValueError, match="used up"):
-        list(once)
+        list(once.read())
 
 
 @pytest.mark.parametrize(("verbose", "shown"), [("auto", True), (2, True), (0, False)])
@@ -124,3 +131,47 @@ def test_bad_arguments_fail_before_the_first_batch(arguments, message):
 def test_a_repeating_tf_dataset_needs_steps():
     with pytest.raises(ValueError, match="never ends"):
         iterate(tf_dataset().repeat())
+
+
+class ArrayLike:
+    def __array__(self, dtype=None, copy=None):
+        return X
+
+
+def ragged():
+    return pytest.importorskip("tensorflow").RaggedTensor.from_tensor(X)
+
+
+def bfloat16():
+    torch = pytest.importorskip("torch")
+    return torch.tensor(X, dtype=torch.bfloat16)
+
+
+def jax_sparse():
+    return pytest.importorskip("jax.experimental.sparse").BCOO.fromdense(X, nse=30)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        ArrayLike,
+        pytest.param(ragged, marks=pytest.mark.backends("tensorflow", "torch")),
+        pytest.param(bfloat16, marks=pytest.mark.backends("jax", "torch")),
+        pytest.param(jax_sparse, marks=pytest.mark.backends("jax")),
+    ],
+)
+def test_other_kinds_of_arrays(source):
+    for (x, _, _), rows in zip(iterate(source(), batch_size=3, verbose=0), SLICES, strict=True):
+        assert dtype_of(x) == "float32"
+        np.testing.assert_array_equal(array(x), X[rows])
+
+
+@pytest.mark.backends("jax", "tensorflow")
+def test_sparse_inputs_stay_sparse_for_a_model_that_takes_them():
+    model = keras.Sequential([keras.Input((3,), sparse=True), keras.layers.Dense(1)])
+    sparse = scipy.sparse.csc_matrix(X)
+    batches = Batches(sparse, sparse, batch_size=3).read(model)
+    for (x, y, _), rows in zip(batches, SLICES, strict=True):
+        assert hasattr(x, "indices") and not hasattr(y, "indices")
+        np.testing.assert_array_equal(array(x), X[rows])
+        np.testing.assert_array_equal(array(take(x, np.array([0, 0]))), X[rows][[0, 0]])

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_norm import axes, backends
-from keras_norm.fisher import capture, noise, outputs, sites
+from keras_norm.fisher import capture, independence, noise, outputs, sites
 from keras_norm.fisher.blocks import Block, on_host, second_moment
 from keras_norm.fisher.scores import FAULTS, Score
 from keras_norm.maths import Tensor, working_dtype
@@ -29,6 +29,7 @@ class _Sums(NamedTuple):
     moments: list[Tensor]
     faults: Tensor  # How often each of `FAULTS` occurred.
     leaks: Tensor  # For each layer, the gradient in the rows of examples that were switched off.
+    outside: Tensor  # For each layer, the gradient that reached its weights outside its calls.
 
 
 def _examples(x: Any) -> int:
@@ -44,8 +45,8 @@ class Accumulator:
         self.layers, self.settings = layers, settings
         self._everything = list(layer_paths(model))
         self._variables = list(model.variables)
-        self._reader = outputs.MaskReader()
         self._independent = False  # Whether a batch has shown that examples do not mix.
+        self._repeatable = False  # Whether one has shown that the model draws no random numbers.
         eager = getattr(model, "run_eagerly", False)
         self._step = self._add if eager else backends.current().compile(self._add)
 
@@ -77,19 +78,25 @@ class Accumulator:
         """One forward and one backward pass. Also returns how many columns "exact" has."""
         layers, examples = list(self.layers.values()), axes.static_shape(keys.shape)[0]
         state = list(zip(self._variables, map(ops.stop_gradient, values), strict=True))
+        given = {id(variable): value for variable, value in state}
+        weights = [list(sites.weights_of(layer).values()) for layer in layers]
 
-        def objective(probes: list[capture.Probes], messenger: Tensor) -> Tensor:
+        def objective(probes: list[capture.Probes], shared: Any, messenger: Tensor) -> Tensor:
             in_use[:] = probes
-            found = outputs.run(self._everything, self._reader, self.settings.likelihoods, batch)
+            for own, zeros in zip(weights, shared, strict=True):
+                for variable, zero in zip(own, zeros, strict=True):
+                    variable.assign(given[id(variable)] + zero)
+            found = outputs.run(self._everything, self.settings.likelihoods, batch)
             scores = [Score(output, examples) for output in found]
             surrogate = self._surrogate(scores, keys, active, column)
             # `ops.grad` returns gradients alone, so the other results travel as one.
             return surrogate + ops.sum(messenger * _report(scores))
 
         probes = [capture.zero_probes(layer, ops.shape(keys)[0]) for layer in layers]
+        shared = [[ops.zeros(v.shape, v.dtype) for v in own] for own in weights]
         messenger = ops.zeros((len(FAULTS) + 1,), "float32")
         with capture.probing(self._everything, layers, state) as in_use:
-            gradients, report = ops.grad(objective, argnums=(0, 1))(probes, messenger)
+            gradients, outside, report = ops.grad(objective, (0, 1, 2))(probes, shared, messenger)
         rows = [_rows(own) for own in gradients]
         added = [second_moment(matrix, self.settings.approx) for matrix in rows]
         sizes = ops.stack([ops.cast(ops.sum(ops.abs(m), axis=1), "float32") for m in rows])
@@ -97,6 +104,7 @@ class Accumulator:
             [old + new for old, new in zip(sums.moments, added, strict=True)],
             sums.faults + report[:-1],
             sums.leaks + ops.sum(sizes * (1 - active), axis=1),
+            sums.outside + ops.stack([sum(map(_size, own)) for own in outside]),
         ), report[-1]
 
     @functools.cached_property
@@ -106,15 +114,16 @@ class Accumulator:
             np.zeros((sites.size_of(layer),) * rank, working_dtype(layer.compute_dtype))
             for layer in self.layers.values()
         ]
-        counters = (np.zeros(n, "float32") for n in (len(FAULTS), len(moments)))
+        counters = (np.zeros(n, "float32") for n in (len(FAULTS), len(moments), len(moments)))
         return _Sums([*map(ops.convert_to_tensor, moments)], *map(ops.convert_to_tensor, counters))
 
     def _checked_moments(self, sums: _Sums) -> list[np.ndarray]:
         for message, count in zip(FAULTS.values(), on_host("faults", sums.faults), strict=True):
             if count:
                 raise ValueError(message)
-        moments, leaks = [on_host("sums", m) for m in sums.moments], on_host("leaks", sums.leaks)
-        for name, moment, leak in zip(self.layers, moments, leaks, strict=True):
+        moments = [on_host("sums", moment) for moment in sums.moments]
+        leaks, outside = on_host("leaks", sums.leaks), on_host("outside", sums.outside)
+        for name, moment, leak, used in zip(self.layers, moments, leaks, outside, strict=True):
             if not np.isfinite(moment).all():
                 raise ValueError(
                     f"The gradients of layer '{name}' are not finite. Look for NaN and inf in `x`, "
@@ -123,8 +132,13 @@ class Accumulator:
             if leak:
                 raise ValueError(
                     f"One example's output depends on another example's row of layer '{name}'. "
-                    "Either axis 0 of its input is not the batch, or a later layer mixes the "
-                    "examples. Leave it out with `layers`."
+                    "Either a later layer mixes the examples, or axis 0 of its input is not the "
+                    "batch. In that case, leave it out with `layers`."
+                )
+            if used:
+                raise ValueError(
+                    f"The model uses the weights of layer '{name}' outside that layer's call, "
+                    "which its block would miss. Leave it out with `layers`."
                 )
         return moments
 
@@ -143,13 +157,8 @@ class Accumulator:
         parts = [np.ones_like(first_half)] if self._independent else [first_half, 1 - first_half]
         return [part for part in parts if part.any()]
 
-    def __call__(
-        self, batches: Iterable[Any], seed: int, start: int
-    ) -> tuple[dict[str, Block], int]:
-        """The blocks of `batches`, and the number of arrays in a batch's `x`.
-
-        For the sampled labels, the first example is number `start`.
-        """
+    def __call__(self, batches: Iterable[Any], seed: int, start: int) -> dict[str, Block]:
+        """The blocks of `batches`. For the sampled labels, the first example is number `start`."""
         values = [ops.convert_to_tensor(variable.value) for variable in self._variables]
         sums = zeros = self._zeros
         totals: list[Any] = [0.0] * len(self.layers)
@@ -171,15 +180,21 @@ class Accumulator:
                     column, unflushed = column + 1, unflushed + 1
                     if unflushed == _PASSES_BETWEEN_FLUSHES:
                         totals, sums, unflushed = flush(), zeros, 0
-            if examples > 1 and not self._independent:
-                totals, sums, self._independent = flush(), zeros, True
+            if not self._repeatable or (examples > 1 and not self._independent):
+                totals, sums = flush(), zeros
+                independence.check(self._everything, self.settings.likelihoods, batch[0], examples)
+                self._repeatable, self._independent = True, examples > 1
             count += examples
         if not count:
             raise ValueError("Argument `x` must hold at least one example. Received: none")
         return {
             name: Block(total / count, sites.shapes_of(layer), count, sites.is_paired(layer))
             for (name, layer), total in zip(self.layers.items(), flush(), strict=True)
-        }, len(keras.tree.flatten(batch[0]))
+        }
+
+
+def _size(gradient: Tensor) -> Tensor:
+    return ops.sum(ops.abs(ops.cast(gradient, "float32")))
 
 
 def _rows(gradients: capture.Probes) -> Tensor:

@@ -93,12 +93,20 @@ class Block:
         return (self.values if self.approx == "diagonal" else self.values.diagonal()).copy()
 
     def split(self, vector: np.ndarray) -> list[np.ndarray]:
-        """A vector in the block's order as one array for each weight."""
+        """A vector in the block's order as one array for each weight.
+
+        Args:
+            vector: As many values as the block has weights.
+        """
         parts = np.split(vector, np.cumsum(self._sizes)[:-1])
         return [part.reshape(s) for part, s in zip(parts, self.shapes.values(), strict=True)]
 
     def restricted(self, names: Collection[str]) -> "Block":
-        """The block of the weights in `names` alone."""
+        """The block of some of the weights alone.
+
+        Args:
+            names: Those of `"gamma"` and `"beta"` to keep.
+        """
         shapes = {name: shape for name, shape in self.shapes.items() if name in names}
         if shapes == self.shapes:
             return self
@@ -108,7 +116,9 @@ class Block:
     def merge(self, other: "Block", *, decay: float | None = None) -> "Block":
         """The block of both sets of examples, or with `decay`, a step of a moving average.
 
-        That step is `decay * self + (1 - decay) * other`, and keeps this block's count.
+        Args:
+            other: A block of the same shapes and approximation.
+            decay: The step is `decay * self + (1 - decay) * other`, and keeps this block's count.
         """
         decay = None if decay is None else arguments.fraction("decay", decay)
         if not isinstance(other, Block) or (other.approx, other.shapes) != (
@@ -131,7 +141,12 @@ class Block:
         return np.maximum(eigenvalues, 0), eigenvectors  # Rounding makes some negative.
 
     def power(self, exponent: float, damping: float = 0.0) -> "Block":
-        """`(block + damping * I) ** exponent`, as a block. Apply it to a vector with `@`."""
+        """`(block + damping * I) ** exponent`, as a block. Apply it to a vector with `@`.
+
+        Args:
+            exponent: Any number. A negative one needs damping if the block is singular.
+            damping: Added to the diagonal.
+        """
         exponent = arguments.number("exponent", exponent)
         damping = arguments.non_negative("damping", damping)
         eigenvalues, eigenvectors = self._spectrum

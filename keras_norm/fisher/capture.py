@@ -5,7 +5,6 @@ of a layer share its probes, so their contributions add up.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -14,14 +13,16 @@ from keras import ops
 
 from keras_norm import axes
 from keras_norm.fisher.sites import weights_of
-from keras_norm.layers import MovingStatsNormalization, ScaleShift
+from keras_norm.layers import ScaleShift
 from keras_norm.maths import Tensor, dtype_of, working_dtype
-from keras_norm.maths.batch_norm import normalize
-from keras_norm.models.calls import intercept, replaced
+from keras_norm.models.calls import bind, intercept, replaced
+from keras_norm.models.layers import NORMS, activation_of, is_frozen, reduced_axes
 from keras_norm.ops import scale_shift, tensors
+from keras_norm.port.layers import BatchStatisticsNormalization
 from keras_norm.stack import is_within
 
 Probes = dict[str, Tensor]
+LayerCall = Callable[..., Tensor]
 
 _FUSED_RECURRENT = (keras.layers.GRU, keras.layers.LSTM)
 _AMOUNTS_OF_NOISE = ("rate", "stddev", "dropout", "recurrent_dropout")
@@ -50,67 +51,66 @@ def _probed(layer: keras.Layer, probes: Probes, name: str, axis: Any, x: Tensor)
             "that do not vary along it. Leave it out with `layers`. Received: input shape "
             f"{axes.static_shape(x.shape)}, weights along axes {varying}, {examples} examples"
         )
-    weight = tensors.cast(tensors.as_tensor(name, weights_of(layer)[name]), dtype_of(probe))
+    # Without a gradient here, any that reaches the variable shows a use outside this call.
+    weight = ops.stop_gradient(tensors.as_tensor(name, weights_of(layer)[name]))
     sizes = dict(zip(varying, weight.shape, strict=True))
-    return ops.reshape(probe + weight, [-1, *(sizes.get(a, 1) for a in range(1, len(x.shape)))])
+    return ops.reshape(
+        probe + tensors.cast(weight, dtype_of(probe)),
+        [-1, *(sizes.get(a, 1) for a in range(1, len(x.shape)))],
+    )
 
 
 def _scale_shift(
-    layer: ScaleShift, probes: Probes, inputs: Tensor, scale: Any = None, shift: Any = None
+    layer: ScaleShift, probes: Probes, call: LayerCall, given: dict[str, Any]
 ) -> Tensor:
-    scale, shift = layer._operand("scale", scale, inputs), layer._operand("shift", shift, inputs)
-    if "gamma" in probes:
-        scale = _probed(layer, probes, "gamma", layer.axis, inputs)
-    if "beta" in probes:
-        shift = _probed(layer, probes, "beta", layer.shift_axis, inputs)
-    x = layer._floating(inputs)
-    y = scale_shift(x, scale, shift, shift_first=layer.shift_first, implementation="portable")
-    return tensors.cast(y, layer.compute_dtype)
-
-
-def _moving_stats(
-    layer: MovingStatsNormalization,
-    probes: Probes,
-    inputs: Tensor,
-    training: bool | None = None,
-    mask: Tensor = None,
-) -> Tensor:
-    if training and layer.trainable and not layer.freeze_statistics:
-        _refuse_training(f"layer '{layer.name}' uses the batch's statistics")
-    x, reduced = layer._floating(inputs), tuple(layer._reduction_axes)
-    kept = axes.complement(reduced, len(x.shape))
-    gamma, beta = (
-        _probed(layer, probes, name, kept, x) if name in probes else absent
-        for name, absent in (("gamma", 1), ("beta", 0))
-    )
-    shape = axes.broadcast_shape(kept, x.shape)
-    moving = (ops.reshape(v, shape) for v in layer._read(layer.moving_mean, layer.moving_variance))
-    operands = (*moving, gamma, beta, *tensors.aligned_mask(mask, x, reduced))
-    y = normalize(x, *operands, reduced=(), epsilon=layer.epsilon, relu=False)
-    return layer.activation(tensors.cast(y, layer.compute_dtype))
-
-
-def _stock(
-    layer: keras.Layer, probes: Probes, scope: keras.StatelessScope, call: Callable[[], Tensor]
-) -> Tensor:
-    """Keras normalizes, with gamma 1 and beta 0, and the probed weights follow."""
+    """The layer's own call, with the probed weights as operands given at call time."""
     with contextlib.ExitStack() as stack:
-        for name, variable in weights_of(layer).items():
-            stack.callback(scope.add_update, (variable, scope.get_current_value(variable)))
-            variable.assign(ops.full(variable.shape, int(name == "gamma"), variable.dtype))
-        x = call()
-    axis = layer.axis
+        stack.enter_context(replaced(layer, "implementation", "portable"))
+        for name, operand, axis in (("gamma", "scale", "axis"), ("beta", "shift", "shift_axis")):
+            if name in probes:
+                given[operand] = _probed(layer, probes, name, getattr(layer, axis), given["inputs"])
+                stack.enter_context(replaced(layer, operand, False))
+        return call(**given)
+
+
+def _standardized(layer: keras.Layer, call: LayerCall, given: dict[str, Any]) -> Tensor:
+    """The layer's own call with gamma 1 and beta 0, and without its activation."""
+    if isinstance(layer, NORMS) and given.get("training") and not is_frozen(layer):
+        _refuse_training(f"layer '{layer.name}' uses the batch's statistics")
+    state = [(variable, variable.value) for variable in layer.variables]
+    for name, variable in weights_of(layer).items():
+        state.append((variable, ops.full(variable.shape, int(name == "gamma"), variable.dtype)))
+    with keras.StatelessScope(state), replaced(layer, "activation", keras.activations.linear):
+        return call(**given)
+
+
+def _weight_axes(layer: keras.Layer, rank: int) -> axes.AxisArgument:
+    if isinstance(layer, NORMS):
+        return axes.complement(reduced_axes(layer), rank)
     if isinstance(layer, keras.layers.RMSNormalization) and keras.backend.backend() != "torch":
-        axis = range(-len(layer.scale.shape), 0)  # There Keras scales the last axes regardless.
+        return tuple(range(-len(layer.scale.shape), 0))  # There Keras scales the last axes anyway.
+    return layer.axis
+
+
+def _norm(layer: keras.Layer, probes: Probes, call: LayerCall, given: dict[str, Any]) -> Tensor:
+    """The layer standardizes. The probed weights, the residual and the activation follow."""
+    residual = given.pop("residual", None)
+    x = _standardized(layer, call, given)
+    dtype, axis = working_dtype(layer.compute_dtype), _weight_axes(layer, len(x.shape))
     weights = {name: _probed(layer, probes, name, axis, x) for name in probes}
-    return scale_shift(x, weights.get("gamma"), weights.get("beta"), implementation="portable")
+    y = scale_shift(
+        tensors.cast(x, dtype), weights.get("gamma"), weights.get("beta"), implementation="portable"
+    )
+    y = y if residual is None else y + tensors.cast(residual, dtype)
+    y, activation = tensors.cast(y, layer.compute_dtype), activation_of(layer)
+    return y if activation is None else activation(y)
 
 
 def _without_remat(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function
 
 
-def _random_call(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _random_call(layer: keras.Layer, call: LayerCall, *args: Any, **kwargs: Any) -> Tensor:
     """The call of a layer that can draw random numbers, which must be switched off."""
     amounts = [getattr(layer, name) for name in _AMOUNTS_OF_NOISE if hasattr(layer, name)]
     if kwargs.get("training") and (any(amounts) or not amounts):
@@ -140,18 +140,14 @@ def probing(
     It yields a list for the caller to fill with the probes of `layers`. `everything` is the model
     and all that it holds.
     """
-    places = {id(layer): place for place, layer in enumerate(layers)}
+    places = {layer: place for place, layer in enumerate(layers)}
     probes: list[Probes] = []
     scope = keras.StatelessScope(state)
 
-    def probed_call(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def probed_call(layer: keras.Layer, call: LayerCall, *args: Any, **kwargs: Any) -> Tensor:
         _check_recorded(layer)
-        own = probes[places[id(layer)]]
-        if isinstance(layer, ScaleShift):
-            return _scale_shift(layer, own, *args, **kwargs)
-        if isinstance(layer, MovingStatsNormalization):
-            return _moving_stats(layer, own, *args, **kwargs)
-        return _stock(layer, own, scope, functools.partial(call, *args, **kwargs))
+        apply = _scale_shift if isinstance(layer, ScaleShift) else _norm
+        return apply(layer, probes[places[layer]], call, bind(call, args, kwargs))
 
     before = [scope.get_current_value(variable) for variable, _ in state]
     randoms = [layer for layer in everything if getattr(layer, "seed_generator", None) is not None]
@@ -169,7 +165,10 @@ def probing(
         stack.enter_context(intercept(randoms + recurrent, _random_call))
         for layer in everything:
             stack.enter_context(replaced(layer, "rematerialized_call", _without_remat))
+            if isinstance(layer, BatchStatisticsNormalization):
+                stack.enter_context(replaced(layer, "constant_statistics", True))
         yield probes
+    harmless |= {id(variable) for layer in layers for variable in weights_of(layer).values()}
     for (variable, _), value in zip(state, before, strict=True):
         if scope.get_current_value(variable) is not value and id(variable) not in harmless:
             _refuse_training(f"it changes '{variable.path}'")

@@ -8,7 +8,7 @@ from keras_norm import arguments
 from keras_norm.fisher import losses, sites, storage
 from keras_norm.fisher.accumulation import Accumulator, Settings
 from keras_norm.fisher.blocks import MAX_BYTES, check_approx
-from keras_norm.fisher.matrix import Fisher, Progress, checked_seed
+from keras_norm.fisher.matrix import Fisher, Position, checked_seed
 from keras_norm.fisher.scores import MODES
 
 
@@ -28,7 +28,7 @@ def estimate(
     seed: int | None = None,
     max_bytes: int = MAX_BYTES,
     max_passes: int = 1024,
-    verbose: Any = "auto",
+    verbose: str | int = "auto",
 ) -> Fisher:
     """The Fisher blocks of a model's scale and shift weights. The model runs in inference mode.
 
@@ -45,6 +45,15 @@ def estimate(
         seed: For the sampled labels.
         max_bytes: The most memory that one full block may take, at 8 bytes an entry.
         max_passes: The most passes over one batch that `"exact"` may take.
+
+    Returns:
+        A `Fisher`, with a `Block` for each layer in `blocks`.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.LayerNormalization(name="norm")])
+    >>> estimate(model, np.eye(2), loss="mse", verbose=0).blocks["norm"].shapes
+    {'gamma': (2,), 'beta': (2,)}
     """
     if mode not in MODES:
         raise arguments.invalid("mode", mode, f"one of {MODES}")
@@ -53,15 +62,21 @@ def estimate(
     check_approx(approx, max_bytes, sizes)
     max_passes = arguments.positive_integer("max_passes", max_passes)
     settings = Settings(losses.read(model, loss, loss_weights), mode, approx, max_passes)
-    progress = Progress(checked_seed(seed), arguments.unwrap(batch_size))
-    fisher = Fisher(model, Accumulator(model, chosen, settings), {}, progress)
+    position = Position(checked_seed(seed), arguments.unwrap(batch_size))
+    fisher = Fisher(model, Accumulator(model, chosen, settings), {}, position)
     return fisher.update(x, y, sample_weight=sample_weight, steps=steps, verbose=verbose)
 
 
 def load(path: storage.FilePath, model: keras.Model, *, layers: Any = None) -> Fisher:
-    """The estimate that `Fisher.save` wrote, for the layers of `model` that have the saved names.
+    """Read an estimate. A damaged file raises a `ValueError`.
 
-    If the names have changed, `layers` lists the layers in the order of the saved blocks.
+    Args:
+        path: A file from `Fisher.save`.
+        model: A model whose layers have the saved names and shapes.
+        layers: If the names have changed, the layers in the order of the saved blocks.
+
+    Returns:
+        A `Fisher` for `model`, whose `update` goes on where the saved one stopped.
     """
     blocks, saved = storage.read(path)
     if saved is None:
@@ -78,4 +93,4 @@ def load(path: storage.FilePath, model: keras.Model, *, layers: Any = None) -> F
         )
     accumulator = Accumulator(model, chosen, Settings(**saved["settings"]))
     renamed = dict(zip(chosen, blocks.values(), strict=True))
-    return Fisher(model, accumulator, renamed, Progress(**saved["progress"]))
+    return Fisher(model, accumulator, renamed, Position(**saved["progress"]))

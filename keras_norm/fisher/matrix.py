@@ -15,10 +15,11 @@ from keras_norm.fisher import saliency, sites, storage
 from keras_norm.fisher.accumulation import Accumulator
 from keras_norm.fisher.blocks import Block, flatten, on_host
 from keras_norm.fisher.consolidation import Consolidated
-from keras_norm.models import batches
+from keras_norm.models import prediction
+from keras_norm.models.batches import Batches, verbosity
 
 
-class Progress(NamedTuple):
+class Position(NamedTuple):
     """What `update` needs to go on where the estimate stopped."""
 
     seed: int
@@ -61,10 +62,10 @@ class Fisher:
         model: keras.Layer,
         accumulator: Accumulator,
         blocks: dict[str, Block],
-        progress: Progress,
+        position: Position,
     ) -> None:
         self.model, self.blocks = model, blocks
-        self._accumulator, self._progress = accumulator, progress
+        self._accumulator, self._position = accumulator, position
 
     def __repr__(self) -> str:
         settings = self._accumulator.settings
@@ -103,28 +104,39 @@ class Fisher:
         decay: float | None = None,
         batch_size: int | None = None,
         steps: int | None = None,
-        verbose: Any = 0,
+        verbose: str | int = 0,
     ) -> "Fisher":
-        """Add more data in place, and return this object. A failure leaves it as it was.
+        """Add more data in place. A failure leaves the estimate as it was.
 
-        `x` is what `estimate` takes, or a batch as an `(x, y)` or `(x, y, sample_weight)` tuple.
-        With `decay`, each block becomes `decay * old + (1 - decay) * new` and keeps its count.
+        Args:
+            x: What `estimate` takes, or a batch as an `(x, y)` or `(x, y, sample_weight)` tuple.
+            y, sample_weight, steps, verbose: As for `estimate`.
+            decay: Makes each block `decay * old + (1 - decay) * new`, with its count unchanged.
+            batch_size: By default, the one that `estimate` was given.
+
+        Returns:
+            This object.
         """
         decay = None if decay is None else arguments.fraction("decay", decay)
-        seed, usual_size, drawn, inputs = self._progress
+        seed, usual_size, drawn, inputs = self._position
         only_x = y is None and sample_weight is None
         if only_x and isinstance(x, tuple) and 0 < inputs < len(keras.tree.flatten(x)):
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(x)
         size = usual_size if batch_size is None else batch_size
-        data = batches.iterate(x, y, sample_weight, batch_size=size, steps=steps, verbose=verbose)
-        blocks, inputs = self._accumulator(data, seed, drawn)
+        prediction.check(self.model)
+        data = Batches(x, y, sample_weight, batch_size=size, steps=steps)
+        blocks = self._accumulator(data.read(self.model, verbosity(verbose)), seed, drawn)
         drawn += next(iter(blocks.values())).count
         self.blocks = self._merged(blocks, decay)
-        self._progress = Progress(seed, usual_size, drawn, inputs)
+        self._position = Position(seed, usual_size, drawn, data.arrays_in_x)
         return self
 
     def merge(self, other: "Fisher") -> "Fisher":
-        """The estimate over the examples of both, such as two shards. Neither is changed."""
+        """The estimate over the examples of both, such as two shards. Neither is changed.
+
+        Args:
+            other: An estimate of the same layers, loss, mode and approximation.
+        """
         settings = self._accumulator.settings
         if not (
             isinstance(other, Fisher)
@@ -137,8 +149,12 @@ class Fisher:
         return merged
 
     def save(self, path: storage.FilePath) -> None:
-        """Write the blocks, and what `update` needs to go on, to exactly `path`."""
-        settings, progress = self._accumulator.settings._asdict(), self._progress._asdict()
+        """Write the blocks, and what `update` needs to go on.
+
+        Args:
+            path: The file. No suffix is added.
+        """
+        settings, progress = self._accumulator.settings._asdict(), self._position._asdict()
         storage.write(path, self.blocks, {"settings": settings, "progress": progress})
 
     def precondition(
@@ -151,8 +167,14 @@ class Fisher:
     ) -> list[Any]:
         """`(F + damping * I) ** exponent` times the gradients: by default the natural gradient.
 
-        `gradients` belong to `variables`, by default the model's trainable ones. Those that have no
-        block, and None, are returned as they are. A weight without a gradient counts as fixed.
+        Args:
+            gradients: One for each of `variables`. A weight whose gradient is None counts as fixed.
+            variables: By default, the model's trainable ones.
+            damping: Added to the diagonal.
+            exponent: The power of the damped blocks.
+
+        Returns:
+            A list like `gradients`, in which those that have no block are unchanged.
         """
         variables = list(self.model.trainable_variables if variables is None else variables)
         _check_shapes("gradients", gradients, variables)
@@ -174,7 +196,19 @@ class Fisher:
         """A model to compile and fit that shares this one's weights and adds a penalty to the loss.
 
         It is `strength / 2 * d @ (F + damping * I) @ d`, for the weights' change `d` from now.
+
+        Args:
+            strength: The penalty's factor.
+            damping: Added to the diagonal.
         """
+        if (
+            prediction.preprocesses(self.model)
+            and getattr(self.model, "preprocessor", 1) is not None
+        ):
+            raise ValueError(
+                "The consolidated model would not apply this model's preprocessor. Set "
+                "`model.preprocessor = None`, and apply the preprocessor to the data yourself."
+            )
         strength = arguments.non_negative("strength", strength)
         powers = {name: block.power(1, damping).values for name, block in self.blocks.items()}
         places = {id(layer): i for i, layer in enumerate(sites.candidates(self.model).values())}
@@ -190,7 +224,10 @@ class Fisher:
     ) -> list[np.ndarray]:
         """A value for each of `variables`, drawn from the Laplace approximation around them.
 
-        Its precision is `examples * F + prior_precision * I`. `examples` is `count` by default.
+        Args:
+            prior_precision: The precision is `examples * F + prior_precision * I`.
+            examples: The size of the training set. By default, `count`.
+            seed: None follows `keras.utils.set_random_seed`.
         """
         prior_precision = arguments.number(
             "prior_precision", prior_precision, "a finite number above 0", lambda v: v > 0
@@ -205,7 +242,11 @@ class Fisher:
 
     @contextlib.contextmanager
     def assigned(self, values: Sequence[Any]) -> Iterator[None]:
-        """A context in which `variables` hold `values`, such as a sample."""
+        """A context in which `variables` hold other values.
+
+        Args:
+            values: One for each variable, such as those of `sample`.
+        """
         _check_shapes("values", values, self.variables)
         with contextlib.ExitStack() as stack:
             for variable, value in zip(self.variables, values, strict=True):
@@ -214,7 +255,11 @@ class Fisher:
             yield
 
     def saliency(self, *, damping: float = 0.0) -> saliency.Saliency:
-        """For each channel, the second-order estimate of the loss that zeroing it would add."""
+        """For each channel, the second-order estimate of the loss that zeroing it would add.
+
+        Args:
+            damping: Added to the diagonal of each block.
+        """
         return saliency.Saliency(
             (name, saliency.of_channels(block.power(1, damping), self._weights(name)))
             for name, block in self.blocks.items()

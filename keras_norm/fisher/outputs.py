@@ -10,7 +10,8 @@ import keras
 from keras_norm import arguments, axes
 from keras_norm.fisher.losses import Likelihood
 from keras_norm.maths import Tensor
-from keras_norm.models.calls import intercept, replaced
+from keras_norm.models import prediction
+from keras_norm.models.calls import intercept, mask_of, replaced
 
 
 class Output(NamedTuple):
@@ -26,19 +27,6 @@ class _Squashed(NamedTuple):
     probabilities: Tensor
     logits: Tensor
     softmax_axis: Any  # None for a sigmoid.
-
-
-class MaskReader(keras.layers.Layer):
-    """Being called on a tensor is the only public way to get its mask."""
-
-    def __init__(self) -> None:
-        super().__init__(name="mask_reader", autocast=False)
-        self.supports_masking = True
-        self.built = True
-
-    def call(self, inputs: Tensor, mask: Tensor = None, *, report: Callable[..., None]) -> Tensor:
-        report(mask)
-        return inputs
 
 
 @contextlib.contextmanager
@@ -101,13 +89,32 @@ def _for_each_output(name: str, value: Any, outputs: Any, names: Sequence[str]) 
     raise arguments.invalid(name, received, f"one item, {count} in a list, or a dict by {keys}")
 
 
-def run(
-    layers: Sequence[keras.Layer], reader: MaskReader, likelihoods: Any, batch: Sequence[Any]
-) -> list[Output]:
+def _outputs(model: keras.Layer, inputs: Any) -> Any:
+    """What the model's call returns during `predict`, whatever a `predict_step` makes of it."""
+    if not prediction.has_own_step(model):
+        return model(inputs, training=False)
+    results = []
+
+    def record(_: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        results.append(call(*args, **kwargs))
+        return results[-1]
+
+    with intercept([model], record):
+        prediction.run(model, inputs)
+    if len(results) != 1:
+        raise ValueError(
+            "Argument `model` must call itself once in its `predict_step`, for the loss to have "
+            "one set of outputs. Prepare the data yourself, and pass "
+            f"`keras.Sequential([model])`. Received: a model that makes {len(results)} calls"
+        )
+    return results[0]
+
+
+def run(layers: Sequence[keras.Layer], likelihoods: Any, batch: Sequence[Any]) -> list[Output]:
     """The outputs that have a likelihood. `layers` are the model and then all that it holds."""
     model, (x, y, sample_weight) = layers[0], batch
     with _recording_logits(layers) as records:
-        outputs = model(x, training=False)
+        outputs = _outputs(model, x)
     names = getattr(model, "output_names", None) or ()
     scored = _for_each_output("loss", likelihoods, outputs, names)
     if isinstance(y, list | tuple) and len(y) == sum(map(bool, scored)):
@@ -119,12 +126,10 @@ def run(
     for index, values in enumerate(keras.tree.flatten(outputs)):
         likelihood = scored[index]
         if likelihood is not None:
-            masks: list[Tensor] = []
-            reader(values, report=masks.append)
-            logits = _logits(likelihood, values, records)
+            mask, logits = mask_of(values), _logits(likelihood, values, records)
             from_logits = likelihood.from_logits or logits is not None
             values = values if logits is None else logits
             results.append(
-                Output(likelihood, values, from_logits, labels[index], weights[index], masks[0])
+                Output(likelihood, values, from_logits, labels[index], weights[index], mask)
             )
     return results

@@ -74,6 +74,14 @@ def from_gradients(
         shift_first: Whether `y = scale * (x + shift)`.
         scale, shift: The operands' values, which only `shift_first` needs.
         max_bytes: The most memory that a full block may take.
+
+    Returns:
+        The `Block` of these examples.
+
+    Example:
+
+    >>> from_gradients(np.full((1, 2), 3.0), np.ones((1, 2)), scale_shape=2).values.tolist()
+    [9.0, 9.0]
     """
     given = {"scale_shape": scale_shape, "shift_shape": shift_shape}
     shapes = {name: _shape(name, value) for name, value in given.items() if value is not None}

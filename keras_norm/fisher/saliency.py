@@ -31,7 +31,8 @@ class Saliency(dict[str, np.ndarray]):
         )
         for row, (name, values) in zip(rows[:, 0], self.items(), strict=True):
             row.bar(np.arange(values.size), values.ravel())
-            row.set(title=name, ylabel="saliency")
+            row.set_title(name, parse_math=False)
+            row.set_ylabel("saliency")
             row.locator_params(axis="x", integer=True)
         rows[-1, 0].set_xlabel("channel")
         return figure

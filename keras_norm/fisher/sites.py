@@ -2,17 +2,20 @@
 
 import collections
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 
 from keras_norm import arguments, axes
 from keras_norm.layers import MovingStatsNormalization, ScaleShift
-from keras_norm.models.layers import layer_paths
+from keras_norm.models.layers import check_model, chosen, layer_paths, subclass_note
+from keras_norm.port.layers import BatchStatisticsNormalization
 
 SUPPORTED = (
     MovingStatsNormalization,
     ScaleShift,
+    BatchStatisticsNormalization,
     keras.layers.BatchNormalization,
     keras.layers.LayerNormalization,
     keras.layers.GroupNormalization,
@@ -57,38 +60,34 @@ def candidates(model: keras.Layer) -> dict[str, keras.Layer]:
     return named
 
 
-def _names_within(model: keras.Layer, choice: Any, named: dict[str, keras.Layer]) -> list[str]:
-    """The candidates that a layer, a nested model or the name of either stands for."""
-    if isinstance(choice, str) and choice in named:
-        return [choice]
-    roots = [
-        layer
-        for layer, path in layer_paths(model).items()
-        if choice is layer or choice in (path, layer.name)
-    ]
-    within = {id(layer) for root in roots for layer in layer_paths(root)}
-    return [name for name, layer in named.items() if id(layer) in within]
-
-
-def select(model: Any, layers: Any) -> dict[str, keras.Layer]:
-    """The layers that the argument `layers` asks for, by the names of their blocks."""
-    if not isinstance(model, keras.Layer) or not model.built:
-        raise arguments.invalid("model", model, "a built Keras model: call it on a batch first")
+def select(model: keras.Layer, layers: Any) -> dict[str, keras.Layer]:
+    """The layers that `layers` asks for, in its order, by the names of their blocks."""
+    check_model(model)
     named = candidates(model)
     if not named:
         raise arguments.invalid("model", model, f"a model with learned weights in any of {_KINDS}")
     if layers is not None:
-        single = isinstance(layers, str | keras.Layer) or not hasattr(layers, "__iter__")
-        choices = [layers] if single else list(layers)
-        names = [_names_within(model, choice, named) for choice in choices]
-        if not (names and all(names)):
-            wrong = [choice for choice, found in zip(choices, names, strict=True) if not found]
-            raise arguments.invalid("layers", wrong, f"layers or names among {list(named)}")
-        named = {name: named[name] for found in names for name in found}
+        names = {layer: name for name, layer in named.items()}
+        single = isinstance(layers, str | keras.Layer) or not isinstance(layers, Iterable)
+        named = {
+            names[layer]: layer
+            for choice in ([layers] if single else layers)
+            for layer in (
+                [named[choice]]
+                if isinstance(choice, str) and choice in named
+                else chosen(model, [choice], names)
+            )
+        }
+        if not named:
+            raise arguments.invalid("layers", layers, f"some of {list(names.values())}")
+    owners: dict[int, str] = {}
     for name, layer in named.items():
-        if not any(type(layer).call is kind.call for kind in SUPPORTED):
+        problem = subclass_note(layer)
+        for variable in weights_of(layer).values():
+            if owners.setdefault(id(variable), name) != name:
+                problem = f"it shares its weights with the layer '{owners[id(variable)]}'"
+        if problem:
             raise ValueError(
-                f"Layer '{name}' overrides `call`, so how it uses its weights is unknown. Leave it "
-                f"out with `layers`. Received: a layer of class {type(layer).__name__}"
+                f"Layer '{name}' can have no Fisher block: {problem}. Leave it out with `layers`."
             )
     return named

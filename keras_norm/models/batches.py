@@ -1,84 +1,30 @@
 """Batches of backend tensors from anything that `fit` takes."""
 
 import contextlib
+import functools
 import itertools
 import math
-import numbers
 import reprlib
+import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import keras
-import numpy as np
-from keras import ops, tree
+from keras import tree
 
 from keras_norm import arguments
+from keras_norm.models import arrays, prediction
+from keras_norm.models.prediction import Batch
+from keras_norm.models.spool import Spool
 
-Batch = tuple[Any, Any, Any]
+MOST_RECORDED_BATCHES = 50_000
+"""Data of unknown length that goes on for longer is taken to be endless."""
 
 _INFINITE_CARDINALITY = -1  # tf.data's value.
-_KINDS = (
-    "arrays, a list or dict of arrays, a tf.data.Dataset, a PyDataset, a DataLoader or a generator"
-)
 
 
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "shape") and not isinstance(value, keras.KerasTensor)
-
-
-def _sliceable(name: str, values: Any) -> Any:
-    """`values` as a nest of arrays whose first axis can be sliced."""
-
-    def leaf(value: Any) -> Any:
-        if value is not None and not (_is_array(value) and len(value.shape)):
-            raise arguments.invalid(name, reprlib.repr(value), f"{_KINDS}, with a batch axis")
-        return value.tocsr() if hasattr(value, "tocsr") else value
-
-    leaves = tree.flatten(values)
-    if isinstance(values, (list, tuple)) and all(isinstance(v, numbers.Number) for v in leaves):
-        return np.asarray(values)
-    return tree.map_structure(leaf, values)
-
-
-def _rows(value: Any, start: int, stop: int) -> Any:
-    if value is None:
-        return None
-    if hasattr(value, "iloc"):
-        return value.iloc[start:stop]
-    if hasattr(value, "dense_shape"):  # A tf.SparseTensor has no slicing.
-        return _dense(value, start, stop)
-    return value[start:stop]
-
-
-def _dense(sparse: Any, start: int, stop: int) -> np.ndarray:
-    indices, values = np.asarray(sparse.indices), np.asarray(sparse.values)
-    rows = np.zeros((min(stop, sparse.shape[0]) - start, *sparse.shape[1:]), values.dtype)
-    chosen = (start <= indices[:, 0]) & (indices[:, 0] < stop)
-    rows[(indices[chosen, 0] - start, *indices[chosen, 1:].T)] = values[chosen]
-    return rows
-
-
-def _tensor(value: Any) -> Any:
-    if value is None:
-        return None
-    if not ops.is_tensor(value):
-        if hasattr(value, "iloc"):
-            value = value.to_numpy().reshape(len(value), -1)  # As in `fit`, a series is a column.
-        elif hasattr(value, "toarray"):
-            value = value.toarray()
-        elif hasattr(value, "dense_shape"):
-            value = _dense(value, 0, value.shape[0])
-        elif hasattr(value, "detach"):
-            value = value.detach().cpu()
-        value = np.asarray(value)
-        if value.dtype == object and not any(isinstance(v, (str, bytes)) for v in value.flat):
-            value = value.astype(keras.config.floatx())
-        if value.dtype.kind in "OSU":
-            is_tensorflow = keras.backend.backend() == "tensorflow"
-            return ops.convert_to_tensor(value, "string") if is_tensorflow else value
-        # A copy, because PyTorch takes neither negative strides nor read-only memory.
-        value = value.astype(keras.config.floatx() if value.dtype == np.float64 else value.dtype)
-    return ops.convert_to_tensor(value)
+def _is_distributed(dataset: object) -> bool:
+    return any(cls.__name__ == "DistributedDatasetInterface" for cls in type(dataset).__mro__)
 
 
 def _length(dataset: Any) -> float | None:
@@ -86,23 +32,49 @@ def _length(dataset: Any) -> float | None:
     if isinstance(dataset, keras.utils.PyDataset):
         return math.inf if dataset.num_batches is None else dataset.num_batches
     if hasattr(dataset, "cardinality"):
-        count = int(dataset.cardinality())
+        count = int(dataset.cardinality if _is_distributed(dataset) else dataset.cardinality())
         return math.inf if count == _INFINITE_CARDINALITY else count if count >= 0 else None
     with contextlib.suppress(TypeError):  # A DataLoader over a stream has a `__len__` that fails.
-        return len(dataset) if isinstance(dataset, Sized) else None
+        if isinstance(dataset, Sized):
+            return math.inf if len(dataset) == sys.maxsize else len(dataset)  # Grain's infinity.
     return None
 
 
-def verbosity(verbose: Any) -> int:
+def _replica_parts(batch: Batch) -> Iterator[Batch]:
+    """The parts of a distributed batch that hold examples."""
+    leaves = [
+        leaf.values if type(leaf).__name__ == "PerReplica" else itertools.repeat(leaf)
+        for leaf in tree.flatten(batch)
+    ]
+    replicas = max((len(leaf) for leaf in leaves if isinstance(leaf, Sized)), default=1)
+    for part in itertools.islice(zip(*leaves, strict=False), replicas):
+        if next(leaf for leaf in part if leaf is not None).shape[0]:
+            yield tree.pack_sequence_as(batch, part)
+
+
+def verbosity(verbose: str | int) -> int:
     if verbose not in ("auto", 0, 1, 2):
         raise arguments.invalid("verbose", verbose, "'auto', 0, 1 or 2")
     return 1 if verbose == "auto" else int(verbose)
 
 
 class Batches:
-    """Checked data. Each iteration is one pass that yields `(x, y, sample_weight)`.
+    """Data that has been checked, and is read one batch at a time.
 
-    `name` is what error messages call `x`. The other arguments are those of `iterate`.
+    Args:
+        x: Arrays of any kind, alone or in lists and dicts. Or a `tf.data.Dataset`, distributed or
+            not, a `PyDataset`, `DataLoader` or generator of `x`, `(x, y)` or
+            `(x, y, sample_weight)`.
+        y: The targets, if `x` holds arrays.
+        sample_weight: The examples' weights, if `x` holds arrays.
+        batch_size: Examples per batch, if `x` holds arrays. The last batch may be smaller.
+        steps: The greatest number of batches. Data that never ends needs it.
+        name: What error messages call `x`.
+
+    Attributes:
+        length: The number of batches, if it is known.
+        arrays_in_x: The number of arrays in the `x` of the last batch that was read.
+        recording: The copy that `record` made, if any.
     """
 
     def __init__(
@@ -113,42 +85,43 @@ class Batches:
         *,
         batch_size: int | None = 32,
         steps: int | None = None,
-        verbose: str | int = "auto",
         name: str = "x",
     ) -> None:
-        self.name = name
+        self.name, self.arrays_in_x = name, 0
         self.batch_size = arguments.positive_integer(
             "batch_size", 32 if batch_size is None else batch_size
         )
         self.steps = None if steps is None else arguments.positive_integer("steps", steps)
-        self.verbose = verbosity(verbose)
+        self.recording: Spool | None = None
         self._arrays, self._dataset = None, None
         given = {name: x, "y": y, "sample_weight": sample_weight}
-        if _is_array(x) or tree.is_nested(x):
-            self._arrays = tuple(itertools.starmap(_sliceable, given.items()))
+        if arrays.is_array(x) or tree.is_nested(x):
+            self._arrays = tuple(itertools.starmap(arrays.sliceable, given.items()))
             length: float | None = math.ceil(self._examples() / self.batch_size)
-        elif isinstance(x, Iterable) and not isinstance(x, (str, bytes, keras.KerasTensor)):
+        elif isinstance(x, Iterable) and not isinstance(x, str | bytes | keras.KerasTensor):
             for other in ("y", "sample_weight"):
                 if given[other] is not None:
                     requirement = f"None when `{name}` yields batches, which must hold it instead"
                     raise arguments.invalid(other, reprlib.repr(given[other]), requirement)
             self._dataset, length = x, _length(x)
         else:
-            raise arguments.invalid(name, x, _KINDS)
+            raise arguments.invalid(name, x, arrays.KINDS)
         if length == 0:
             raise self._empty()
         if length == math.inf and steps is None:
             raise arguments.invalid("steps", steps, f"a number of batches, as `{name}` never ends")
-        self.length = None if length is None else int(min(length, self.steps or math.inf))
-
-    @property
-    def holds_arrays(self) -> bool:
-        return self._dataset is None
+        known = length is not None and not _is_distributed(x)  # Each replica's part is a batch.
+        self.length = int(min(length or 0, self.steps or math.inf)) if known else None
 
     @property
     def repeatable(self) -> bool:
         """Whether a second pass starts again. A generator goes on from where it stopped."""
         return not isinstance(self._dataset, Iterator)
+
+    @property
+    def fixed(self) -> bool:
+        """Whether every pass is sure to give the same batches in the same order."""
+        return self._dataset is None or self.recording is not None
 
     def _examples(self) -> int:
         sizes = [int(v.shape[0]) for v in tree.flatten(self._arrays) if v is not None]
@@ -166,50 +139,65 @@ class Batches:
         )
 
     def _source(self) -> Iterator[Batch]:
-        if self._dataset is None:
-            for start in range(0, self._examples(), self.batch_size):
-                stop = start + self.batch_size
-                yield tree.map_structure(lambda v, a=start, b=stop: _rows(v, a, b), self._arrays)
+        """One pass, in the data's own types."""
+        dataset = self._dataset
+        if self.recording is not None:
+            yield from map(self.recording.get, range(self.length or 0))
+        elif dataset is None:
+            for start in range(0, self._examples(), self.batch_size)[: self.steps]:
+                part = functools.partial(arrays.rows, start=start, stop=start + self.batch_size)
+                yield tree.map_structure(part, self._arrays)
         else:
-            yield from map(keras.utils.unpack_x_y_sample_weight, self._dataset)
+            if isinstance(dataset, keras.utils.PyDataset):
+                dataset.on_epoch_begin()
+            for item in itertools.islice(dataset, self.steps):
+                batch = keras.utils.unpack_x_y_sample_weight(item)
+                yield from _replica_parts(batch) if _is_distributed(dataset) else [batch]
+            if isinstance(dataset, keras.utils.PyDataset):
+                dataset.on_epoch_end()
 
-    def __iter__(self) -> Iterator[Batch]:
-        dataset = self._dataset if isinstance(self._dataset, keras.utils.PyDataset) else None
-        progress = keras.utils.Progbar(self.length or self.steps, verbose=self.verbose)
-        done = 0
-        if dataset is not None:
-            dataset.on_epoch_begin()
-        for done, batch in enumerate(itertools.islice(self._source(), self.steps), 1):
-            yield tree.map_structure(_tensor, batch)
-            progress.update(done, finalize=False)
-        if dataset is not None:
-            dataset.on_epoch_end()
+    def record(self, max_bytes: float, *, required: bool = True) -> None:
+        """Make the data `fixed`, by a copy in temporary files of at most `max_bytes`.
+
+        Data that does not fit raises an error if the copy is `required`, and else stays as it is.
+        """
+        if self.fixed:
+            return
+        spool, count = Spool(max_bytes), 0
+        for count, batch in enumerate(self._source(), 1):
+            endless = count > MOST_RECORDED_BATCHES and not (self.length or self.steps)
+            if endless or not spool.put(count - 1, batch):
+                spool.clear()
+                if not (endless or required):
+                    return
+                raise ValueError(
+                    f"Argument `{self.name}` must be copied to disk to be read several times. The "
+                    f"copy may take `max_bytes={max_bytes:.0f}` and half of the free space, and "
+                    f"without `steps`, {MOST_RECORDED_BATCHES:,} batches. Pass `steps` to say how "
+                    f"many to use, or raise `max_bytes`. Received: {count:,} batches or more"
+                )
+        self.recording, self.length = spool, count
+
+    def _prepare(self, model: keras.Layer | None, batch: Batch) -> Batch:
+        batch = prediction.separate_targets(model, batch)
+        self.arrays_in_x = len(tree.flatten(batch[0]))
+        x, *targets = prediction.preprocess(model, batch)
+        inputs = getattr(model, "inputs", None)
+        sparse = not inputs or any(getattr(t, "sparse", False) for t in tree.flatten(inputs))
+        convert = functools.partial(arrays.to_tensor, floatx=self._dataset is None)
+        x = tree.map_structure(functools.partial(convert, sparse=sparse), x)
+        y, weights = tree.map_structure(functools.partial(convert, sparse=False), targets)
+        if prediction.has_own_step(model):  # `predict` hands it a dataset's targets too.
+            x = keras.utils.pack_x_y_sample_weight(x, *(() if self._arrays else (y, weights)))
+        return x, y, weights
+
+    def read(self, model: keras.Layer | None = None, verbose: int = 0) -> Iterator[Batch]:
+        """One pass of `(inputs, y, sample_weight)`, with `inputs` ready for `prediction.run`."""
+        progress, done = keras.utils.Progbar(self.length or self.steps, verbose=verbose), 0
+        for done, batch in enumerate(self._source(), 1):
+            yield self._prepare(model, batch)
+            progress.update(min(done, progress.target or done), finalize=False)
         if not done:
             raise self._empty()
         progress.target = done
         progress.update(done, finalize=True)
-
-
-def iterate(
-    x: Any,
-    y: Any = None,
-    sample_weight: Any = None,
-    *,
-    batch_size: int | None = 32,
-    steps: int | None = None,
-    verbose: str | int = "auto",
-) -> Iterator[Batch]:
-    """One pass of `(x, y, sample_weight)` batches of backend tensors, with None where absent.
-
-    The arguments are checked at once, and only one batch is in memory at a time.
-
-    Args:
-        x: Arrays, tensors or pandas objects, alone or in lists and dicts. Or a `tf.data.Dataset`,
-            `PyDataset`, `DataLoader` or generator of `x`, `(x, y)` or `(x, y, sample_weight)`.
-        y: The targets, if `x` holds arrays.
-        sample_weight: The examples' weights, if `x` holds arrays.
-        batch_size: Examples per batch, if `x` holds arrays. The last batch may be smaller.
-        steps: The greatest number of batches. Data that never ends needs it.
-        verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
-    """
-    return iter(Batches(x, y, sample_weight, batch_size=batch_size, steps=steps, verbose=verbose))

@@ -10,7 +10,7 @@ from keras_norm import arguments, axes
 from keras_norm.layers import MovingStatsNormalization
 from keras_norm.layers.base import NormalizationLayer
 from keras_norm.maths import Tensor
-from keras_norm.ops import batch_norm, tensors
+from keras_norm.ops import batch_norm, moments, tensors
 
 
 @keras.saving.register_keras_serializable("keras_norm")
@@ -23,6 +23,7 @@ class BatchStatisticsNormalization(NormalizationLayer):
 
     _plain_config = ("axis", "epsilon", "center", "scale", "synchronized", "frozen_weights")
     _object_config = ("gamma_initializer", "beta_initializer")
+    constant_statistics = False  # While Fisher blocks are estimated, they carry no gradient.
 
     def __init__(
         self,
@@ -66,10 +67,15 @@ class BatchStatisticsNormalization(NormalizationLayer):
             self.activation.build(input_shape)
 
     def call(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
+        x, mean, variance = self._floating(inputs), None, None
+        if self.constant_statistics:
+            mean, variance = moments(ops.stop_gradient(x), self.axis, mask=mask)
         outputs = batch_norm(
-            self._floating(inputs),
+            x,
             self.gamma,
             self.beta,
+            mean=mean,
+            variance=variance,
             axis=self.axis,
             epsilon=self.epsilon,
             mask=mask,

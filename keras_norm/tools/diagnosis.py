@@ -6,10 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_norm.models.layers import NORMS, check_model, layer_paths, overrides, subclass_note, wide
-from keras_norm.tools.data import Inputs
+from keras_norm.models import prediction
+from keras_norm.models.batches import Batches, verbosity
+from keras_norm.models.layers import NORMS, check_model, layer_paths, subclass_note, wide
+from keras_norm.tools.measurement import Measurer, Pass
 from keras_norm.tools.moments import Moments
-from keras_norm.tools.probe import Pass, Probe, Progress
 from keras_norm.tools.report import LayerReport, Report
 
 _ROUNDING = 2e-7  # A float32 output that varies less than this, relative to itself, is constant.
@@ -42,29 +43,40 @@ def diagnose(
 ) -> Report:
     """Compare each norm's moving statistics with what it receives during `predict` on `data`.
 
-    It makes one pass and changes nothing. The arguments are those of `recalibrate`.
+    It makes one pass and changes nothing.
+
+    Args:
+        model: Any built model, with stock `BatchNormalization` layers or ours.
+        data: Whatever `fit` takes as `x`. Targets and sample weights in it are ignored.
+        batch_size: Examples per batch, if `data` holds arrays.
+        steps: The greatest number of batches to use. Data that never ends needs it.
+        verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
 
     Returns:
         A report to `print` or `plot()`. `report.layers[name]` has the figures for each feature.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(name="norm")])
+    >>> diagnose(model, np.array([[4.0], [6.0]]), verbose=0).layers["norm"].problems
+    ['stale']
     """
     check_model(model)
-    inputs = Inputs(data, batch_size, steps, verbose)
+    prediction.check(model)
+    batches = Batches(data, batch_size=batch_size, steps=steps, name="data")
+    inputs = (x for x, _, _ in batches.read(model, verbosity(verbose)))
     paths = {k: path for k, path in layer_paths(model).items() if isinstance(k, NORMS)}
-    problems: dict[keras.Layer, str | None] = {
-        norm: subclass_note(norm) for norm in paths if overrides(norm, "call")
-    }
-    probe, batches = Probe(model), iter(inputs)
-    first = next(batches)
-    problems = probe.order([norm for norm in paths if norm not in problems], first) | problems
-    watched = tuple(norm for norm in problems | paths if not problems.get(norm))
-    progress = Progress(inputs.length, 1, inputs.verbose)
-    batches = progress.over(itertools.chain([first], batches))
-    measured = probe.measure(Pass(watched, outputs=True), batches, inputs.length)
-    progress.finish()
+    problems = {norm: note for norm in paths if (note := subclass_note(norm))}
+    measurer, first = Measurer(model), next(inputs)
+    survey = measurer.survey([norm for norm in paths if norm not in problems], first)
+    problems |= survey.problems
+    watched = tuple(norm for norm in dict.fromkeys([*survey.order, *paths]) if norm not in problems)
+    everything = itertools.chain([first], inputs)
+    measured = measurer.measure(Pass(watched, outputs=True), everything, batches.length)
     return Report(
         {paths[norm]: _compare(norm, *sides) for norm, sides in measured.items()},
         {
-            path: problems.get(norm) or "the model does not call it at inference"
+            path: problems.get(norm, "the model does not call it at inference")
             for norm, path in paths.items()
             if norm not in measured
         },

@@ -1,8 +1,10 @@
 """Means and variances measured a batch at a time, and pooled in float64."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -15,7 +17,9 @@ from keras_norm.ops import tensors
 
 
 @functools.cache
-def _measurer(reduced: Axes, rank: int) -> Any:  # TensorFlow must not generalize over the rank.
+def _compiled(reduced: Axes, rank: int) -> Callable[..., Tensor]:
+    """There is one for each `rank`, because TensorFlow must not generalize over it."""
+
     def function(x: Tensor, *masks: Tensor) -> Tensor:
         x = ops.cast(x, working_dtype(dtype_of(x)))
         # Value by value, so that the result does not depend on how the data is batched.
@@ -25,14 +29,17 @@ def _measurer(reduced: Axes, rank: int) -> Any:  # TensorFlow must not generaliz
             usable, bad = ops.logical_and(usable, mask), ops.logical_and(bad, mask)
         skipped = total(ops.cast(bad, x.dtype), reduced)
         measured = statistics.measure(x, usable, reduced=reduced)
-        return ops.concatenate([measured, ops.expand_dims(skipped, 0)])
+        return ops.stack([*(measured[row] for row in range(4)), skipped])
 
     return backends.current().compile(function)
 
 
 def measure(x: Tensor, mask: Tensor, reduced: Axes) -> Tensor:
     """The rows of `maths.statistics` for the finite values, then the number of the others."""
-    return _measurer(reduced, len(x.shape))(x, *tensors.aligned_mask(mask, x, reduced))
+    if hasattr(x, "to_tensor"):  # A ragged tensor's padding does not count.
+        mask, x = ops.cast(ops.ones_like(x), "bool").to_tensor(), x.to_tensor()
+    x = ops.convert_to_tensor(x, sparse=False)
+    return _compiled(reduced, len(x.shape))(x, *tensors.aligned_mask(mask, x, reduced))
 
 
 class Moments(NamedTuple):
@@ -57,7 +64,7 @@ class Moments(NamedTuple):
         variance = (1 - share) * (self.variance + share * distance**2) + share * other.variance
         return Moments(count, self.mean + share * distance, variance, self.skipped + other.skipped)
 
-    def for_layer(self, norm: Any) -> tuple[np.ndarray, np.ndarray]:
+    def for_layer(self, norm: keras.Layer) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance in the layer's convention, and NaN for a feature without values."""
         variance = self.variance
         if getattr(norm, "unbiased_moving_variance", False):

@@ -86,10 +86,13 @@ class Report:
         return "\n".join([table((*headings, "non-finite", "verdict"), rows), *notes])
 
     def plot(self, figure: Any = None) -> Any:
-        """Draw each feature's mean shift and std ratio, by layer, and return the figure.
+        """Draw each feature's mean shift and std ratio, by layer.
 
         Args:
             figure: A matplotlib figure or subfigure to draw in. By default, a new one.
+
+        Returns:
+            The figure.
         """
         from matplotlib import pyplot
 
@@ -117,5 +120,6 @@ class Report:
         counts.set(ylabel="% of features", ylim=(0, max(counts.get_ylim()[1], 1)))
         counts.legend()
         every = len(self.layers) // _MOST_LABELS + 1
-        counts.set_xticks(positions[::every], list(self.layers)[::every], rotation=90)
+        names = list(self.layers)[::every]
+        counts.set_xticks(positions[::every], names, rotation=90, parse_math=False)
         return figure

@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers, ops
 
-from keras_norm import MovingStatsNormalization, ScaleShift, fisher
+from keras_norm import MovingStatsNormalization, ScaleShift, fisher, port
 from tests.fisher import truth
 from tests.fisher.models import LOGITS, X, Y, classifier, dense, estimate, once, sequential
 from tests.support import BACKEND, array, assert_close
+
+Stock = layers.BatchNormalization
 
 
 def test_every_kind_of_layer(rng):
@@ -183,6 +185,37 @@ class Sampling(layers.Layer):
         return x + keras.random.normal(ops.shape(x), seed=self.seed_generator)
 
 
+class Noisy(layers.Layer):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return x + ops.cast(self.draw((2,)), "float32")
+
+
+class Seeded:
+    """Holds a generator where Keras does not track it."""
+
+    def __init__(self):
+        self.generator = keras.random.SeedGenerator(0)
+
+    def __call__(self, shape):
+        return keras.random.normal(shape, seed=self.generator)
+
+
+class Borrowing(layers.Layer):
+    def __init__(self, norm):
+        super().__init__()
+        self.scale = lambda: norm.gamma
+
+    def call(self, x):
+        return x * self.scale()
+
+
 def _time_major(x):
     return ops.swapaxes(ScaleShift()(ops.swapaxes(x, 0, 1)), 0, 1)
 
@@ -195,13 +228,20 @@ def _folded_time(x):
     ("function", "message"),
     [
         (lambda x: MovingStatsNormalization()(x, training=True), "uses the batch's statistics"),
-        (lambda x: ScaleShift()(layers.BatchNormalization()(x, training=True)), "moving_mean"),
+        (lambda x: ScaleShift()(layers.BatchNormalization()(x, training=True)), "batch's stat"),
+        (lambda x: ScaleShift()(Stock(center=False, scale=False)(x, training=True)), "moving_mean"),
         (lambda x: layers.Dropout(0.5)(ScaleShift()(x), training=True), "training=True"),
         (lambda x: layers.GRU(2, dropout=0.5)(ScaleShift()(x), training=True), "random numbers"),
         (lambda x: Sampling()(ScaleShift()(x)), "seed_generator_state"),
         (_folded_time, "examples along axis 0"),
         (_time_major, "another example's row"),  # As many steps as examples: no shape tells.
         (lambda x: (y := ScaleShift()(x)) - ops.mean(y, axis=0), "mixes the examples"),
+        (lambda x: ScaleShift()(x - ops.mean(x, axis=0)), "mixes the examples of a batch"),
+        (lambda x: ScaleShift()(ops.cumsum(x, axis=0)), "mixes the examples of a batch"),
+        (lambda x: ScaleShift()(Noisy(np.random.standard_normal)(x)), "draws random numbers"),
+        (lambda x: ScaleShift()(Noisy(keras.random.normal)(x)), "random numbers|[sS]eed"),
+        (lambda x: ScaleShift()(Noisy(Seeded())(x)), "draws random numbers"),
+        (lambda x: Borrowing(norm := ScaleShift(name="n"))(norm(x)), "'n' outside that layer"),
     ],
 )
 def test_models_that_mix_examples_are_refused_and_left_alone(function, message, rng):
@@ -238,7 +278,7 @@ def test_a_subclass_with_its_own_call_is_refused():
             return super().call(x) ** 2
 
     model = sequential((4,), Doubled(name="own"), ScaleShift(name="plain"))
-    with pytest.raises(ValueError, match="'own' overrides `call`"):
+    with pytest.raises(ValueError, match=r"'own'.*its own `call`"):
         estimate(model, X, loss="mse")
     assert list(estimate(model, X, loss="mse", layers="plain").blocks) == ["plain"]
 
@@ -252,3 +292,29 @@ def test_an_estimate_leaves_nothing_on_the_layers():
     for layer, attributes in zip(model.layers, before, strict=True):
         assert vars(layer).keys() == attributes.keys()
         assert vars(layer).get("activation") is attributes.get("activation")
+
+
+@once
+def test_layers_that_share_a_weight_are_refused():
+    model = sequential((4,), first := ScaleShift(name="a"), second := ScaleShift(name="b"))
+    vars(second)["gamma"] = first.gamma
+    for choice, message in [(None, "'b'.*shares its weights"), ("a", "'a' outside that layer")]:
+        with pytest.raises(ValueError, match=message):
+            estimate(model, X, loss="mse", layers=choice)
+
+
+def test_ported_layers():
+    """A layer that uses the batch's statistics has the blocks of one that has stored them."""
+    ghost = port.StridedGhostNormalization(virtual_batch_size=2, name="ghost")
+    batch = port.BatchStatisticsNormalization(activation="tanh", name="norm")
+    model = sequential((4,), ghost, batch, head := layers.Dense(3))
+    stored = MovingStatsNormalization(activation="tanh", name="norm")
+    twin = keras.Sequential([keras.Input((4,)), ghost, stored, head])
+    seen = array(ghost(X))
+    for variable, value in zip(
+        stored.weights[:4], [*batch.get_weights(), seen.mean(0), seen.var(0)], strict=True
+    ):
+        variable.assign(value)
+    result = estimate(model, X, loss="mse", mode="exact", approx="full")
+    for layer in (ghost, stored):
+        assert_close(dense(result, layer.name), truth.block(twin, layer, X, "gaussian"), 1e-4)

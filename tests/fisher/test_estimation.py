@@ -139,7 +139,7 @@ def test_other_files_are_refused(tmp_path):
         "version 2": lambda: np.savez(
             path, header=json.dumps({"format": "keras_norm.fisher", "version": 2})
         ),
-        "allow_pickle": lambda: np.savez(path, header=np.array({}, object)),
+        "dtype object": lambda: np.savez(path, header=np.array({}, object)),
         "Fisher blocks": lambda: path.write_bytes(b""),
         "load_blocks": lambda: fisher.save_blocks(path, fitted().blocks),
     }
@@ -166,7 +166,7 @@ def test_other_files_are_refused(tmp_path):
         ({"seed": -1}, "`seed`"),
         ({"batch_size": 0}, "`batch_size`"),
         ({"approx": "full", "max_bytes": 511}, "'norm'.*512 bytes.*\"diagonal\""),
-        ({"model": keras.Sequential([ScaleShift()])}, "`model` must be a built"),
+        ({"model": keras.Sequential([ScaleShift()])}, "`model` must be built"),
         ({"model": keras.Sequential([keras.Input((4,)), layers.Dense(1)])}, "RMSNormalization"),
     ],
 )

@@ -184,3 +184,10 @@ def test_diagonal_saliency_and_its_plot():
     rows = saliency.plot().axes
     assert [row.get_title() for row in rows] == ["norm", "affine"]
     assert_close(np.array([bar.get_height() for bar in rows[0].patches]), saliency["norm"])
+
+
+@once
+def test_a_name_with_dollars_is_plotted_as_text(tmp_path):
+    figure = fisher.Saliency({"a$x_$": np.ones(2)}).plot()
+    figure.savefig(tmp_path / "plot.png")
+    assert figure.axes[0].get_title() == "a$x_$"

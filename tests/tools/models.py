@@ -109,3 +109,15 @@ def assert_holds(norm, inputs, tolerance=2e-5):
     """The moving statistics are those of `inputs`, an array of rows."""
     assert_close(norm.moving_mean, inputs.mean(0, dtype="float64"), tolerance)
     assert_close(norm.moving_variance, inputs.var(0, dtype="float64"), tolerance)
+
+
+def without_graph(inner):
+    """`inner` as the only layer of a subclassed model."""
+
+    class Wrapper(keras.Model):
+        def call(self, x):
+            return self.inner(x)
+
+    model = Wrapper()
+    model.inner, model.built = inner, True
+    return model

@@ -1,7 +1,9 @@
+import itertools
+
 import keras
 import numpy as np
 import pytest
-from keras.callbacks import SwapEMAWeights
+from keras.callbacks import EarlyStopping, ModelCheckpoint, SwapEMAWeights
 
 from keras_norm.callbacks import Recalibrate
 from tests.support import array, assert_close
@@ -71,7 +73,7 @@ def test_validation_and_the_final_model_are_calibrated(model, swap):
 
 def test_a_checkpoint_of_unaveraged_weights_keeps_their_own_statistics(compiled):
     fit(reset(*compiled), [SwapEMAWeights(), plain := Watch()])
-    fit(reset(*compiled), [SwapEMAWeights(), Recalibrate(X), watch := Watch()])
+    fit(reset(*compiled), [watch := Watch(), Recalibrate(X), SwapEMAWeights()])
     for actual, expected in zip(watch.saved[0], plain.saved[0], strict=True):
         assert_close(actual, expected)
     assert np.abs(watch.validated[0][4] - plain.validated[0][4]).max() > 0.1
@@ -91,3 +93,40 @@ def test_mistakes_show_before_training():
     callback.set_model(chain((3,), Doubling()))
     with pytest.raises(ValueError, match="Doubling"):
         callback.on_train_begin()
+
+
+class Checkpoint(ModelCheckpoint):
+    """Keeps in memory what it would write."""
+
+    def __init__(self):
+        super().__init__("unused.keras")
+        self.saved = []
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.saved.append(self.model.get_weights())
+
+
+@pytest.mark.parametrize(
+    ("order", "validate", "on_epoch"),
+    [
+        pytest.param(*case, marks=() if index % 13 == 0 else pytest.mark.backends("torch"))
+        for index, case in enumerate(
+            itertools.product(itertools.permutations("RSC"), (True, False), (True, False))
+        )
+    ],
+)
+def test_checkpoints_are_calibrated_in_any_order(model, order, validate, on_epoch):
+    named = {"R": Recalibrate(X), "S": SwapEMAWeights(swap_on_epoch=on_epoch), "C": Checkpoint()}
+    fit(model, [named[letter] for letter in order], validate)
+    assert len(named["C"].saved) == 2
+    for weights in [model.get_weights(), *named["C"].saved]:
+        model.set_weights(weights)
+        assert_calibrated(model)
+
+
+def test_weights_that_a_later_callback_restores_are_calibrated(model):
+    stopping = EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
+    fit(model, [Recalibrate(X), stopping], validate=False)
+    assert stopping.best_epoch == 0
+    assert_close(model.layers[1].kernel, stopping.best_weights[0])
+    assert_calibrated(model)

@@ -83,3 +83,10 @@ def test_plot(tmp_path):
         assert_close(shifts.collections[index].get_offsets().data[:, 1], found.mean_shift)
         assert_close(ratios.collections[index].get_offsets().data[:, 1], found.std_ratio)
     assert [label.get_text() for label in counts.get_xticklabels()] == list(report.layers)
+
+
+@pytest.mark.backends("torch")
+def test_a_name_with_dollars_is_plotted_as_text(tmp_path):
+    figure = diagnose(chain((3,), Stock(name="a$x_$")), X, verbose=0).plot()
+    figure.savefig(tmp_path / "plot.png")
+    assert [label.get_text() for label in figure.axes[-1].get_xticklabels()] == ["a$x_$"]

@@ -1,4 +1,7 @@
+import itertools
+import tempfile
 import tracemalloc
+import warnings
 
 import keras
 import numpy as np
@@ -7,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
-from keras_norm.tools import recalibrate
+from keras_norm.models import batches
+from keras_norm.tools import measurement, recalibrate
 from tests import reference
 from tests.support import array, assert_close
 from tests.tools.models import (
@@ -24,6 +28,7 @@ from tests.tools.models import (
     padded_tokens,
     snapshot,
     sorted_classes,
+    without_graph,
 )
 
 X = sorted_classes()
@@ -34,10 +39,11 @@ def assert_exact(model, x=X):
         assert_holds(norm, inputs)
 
 
-@pytest.mark.parametrize("batch_size", [1, 32], ids=["compiled", "eager"])
-def test_deep_layers_are_exact_on_sorted_data(batch_size):
+@pytest.mark.parametrize("way", ["stages", "eager", "compiled"])
+def test_deep_layers_are_exact_on_sorted_data(way, monkeypatch):
+    monkeypatch.setattr(measurement, "MOST_EAGER_BATCHES", 1 if way == "compiled" else 32)
     model = deep()
-    recalibrate(model, X, batch_size=batch_size, verbose=0)
+    recalibrate(model if way == "stages" else without_graph(model), X, batch_size=25, verbose=0)
     assert_exact(model)
 
 
@@ -168,7 +174,11 @@ def test_frozen_layers_keep_their_statistics_and_feed_the_rest():
     frozen = [Stock(trainable=False), Ours(freeze_statistics=True), Doubling(trainable=False)]
     model = chain((3,), *frozen, last := Ours())
     before = [snapshot(layer) for layer in frozen]
-    recalibrate(model, X, verbose=0)
+    with pytest.warns(UserWarning, match=f"skipped the frozen norms .'{frozen[0].name}', "):
+        recalibrate(model, X, verbose=0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        recalibrate(model, X, include_frozen=False, verbose=0)
     for layer, values in zip(frozen, before, strict=True):
         assert_unchanged(layer, values)
     assert_holds(last, array(keras.Model(model.input, last.input)(X)))
@@ -270,7 +280,7 @@ def test_a_failure_midway_changes_nothing():
     model = deep()
     before = snapshot(model)
     with pytest.raises(OSError, match="disk"):
-        recalibrate(model, Failing(), verbose=0)
+        recalibrate(without_graph(model), Failing(), verbose=0)
     assert_unchanged(model, before)
     assert not any("call" in vars(layer) for layer in model.layers)
 
@@ -281,6 +291,8 @@ def test_a_failure_midway_changes_nothing():
         (deep, {"data": None}, "`data` must be"),
         (deep, {"data": X[:0]}, "`data` must hold at least one batch"),
         (deep, {"data": X, "exact": "no"}, "exact='no'"),
+        (deep, {"data": X, "max_bytes": -1}, "max_bytes=-1"),
+        (deep, {"data": X, "include_frozen": "no"}, "include_frozen='no'"),
         (Subclassed, {"data": X}, "must be built"),
         (lambda: chain((3,), Doubling(name="d")), {"data": X}, "'d'.*Doubling.*trainable"),
         (lambda: chain((3,), Stock(dtype="float16")), {"data": X * 1e3}, "overflow float16"),
@@ -305,3 +317,23 @@ def test_a_generator_is_not_held_in_memory(rng):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10 * (8 * 1000 * 3 * 4)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("exact", [True, False])
+def test_frozen_layers_on_request(exact):
+    model = deep()
+    model.trainable = False
+    recalibrate(model, X, batch_size=50, exact=exact, include_frozen=True, verbose=0)
+    assert_exact(model)
+    assert not any(layer.trainable for layer in model.layers)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(("max_bytes", "message"), [(2000, "max_bytes=2000"), (1e9, "51 batches")])
+def test_an_endless_generator_stops_at_the_limit(max_bytes, message, monkeypatch, tmp_path):
+    monkeypatch.setattr(batches, "MOST_RECORDED_BATCHES", 50)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(ValueError, match=message):
+        recalibrate(deep(), (X for _ in itertools.count()), max_bytes=max_bytes)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
