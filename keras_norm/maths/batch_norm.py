@@ -1,36 +1,58 @@
-"""Batch normalization. Per-feature tensors have the kept dimensions and the working dtype."""
+"""Batch normalization: `activation(norm(x) + residual)`.
+
+Per-feature tensors have the kept dimensions and the working dtype. A mask has the rank of `x`.
+Under it, a value that is not finite is normalized to 0 and reaches no gradient.
+"""
 
 import math
+from typing import NamedTuple
 
 from keras_norm.axes import Axes
-from keras_norm.maths import Tensor
-from keras_norm.maths.arrays import namespace
+from keras_norm.maths import Tensor, Tensors, ops
+from keras_norm.maths.activations import Activation
 from keras_norm.maths.reduction import align, spread, total
-from keras_norm.maths.statistics import measure, rows
+from keras_norm.maths.statistics import Statistics, measure, unstack
+
+MOST_CANCELLATION = 256
+"""Scaling before centring loses as many bits as the scaled mean has beyond the output. Up to this
+ratio the loss stays under 2e-5 of the output in float32."""
 
 
-def _centre(x: Tensor, centre: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """`x - centre`, and where it is usable: everywhere but at masked values that are not finite."""
-    ops = namespace(x)
-    x = ops.cast(x, centre.dtype)
-    if mask is None:
-        return x - centre, None
-    usable = ops.logical_or(mask, ops.abs(x) < math.inf)
-    return ops.where(usable, x - centre, 0), usable
+class Affine(NamedTuple):
+    """`(x - centre) * scale + shift`. A centre of None is 0."""
+
+    centre: Tensor
+    scale: Tensor
+    shift: Tensor
+
+
+def standardizing(statistics: Statistics, gamma: Tensor, beta: Tensor, epsilon: float) -> Affine:
+    scale = gamma * ops.rsqrt(statistics.variance + epsilon)
+    return Affine(ops.stop_gradient(statistics.pivot), scale, beta - statistics.offset * scale)
 
 
 def _zero_outside(keep: Tensor, values: Tensor) -> Tensor:
-    ops = namespace(values)
     return values if keep is None else ops.where(keep, values, 0)
 
 
-def _transform(
-    x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor, mask: Tensor, relu: bool
-) -> Tensor:
-    ops = namespace(x)
-    centred, usable = _centre(x, centre, mask)
-    y = centred * scale + shift
-    return ops.cast(_zero_outside(usable, ops.relu(y) if relu else y), x.dtype)
+def _before_activation(
+    x: Tensor, affine: Affine, residual: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The activation's input, the centred `x`, and where `x` is usable. `affine` is aligned."""
+    x = ops.cast(x, affine.scale.dtype)
+    usable = None if mask is None else mask | (abs(x) < math.inf)
+    centred = _zero_outside(usable, x if affine.centre is None else x - affine.centre)
+    z = _zero_outside(usable, centred * affine.scale + affine.shift)
+    return z if residual is None else z + ops.cast(residual, z.dtype), centred, usable
+
+
+def _aligned(affine: Affine, reduced: Axes) -> Affine:
+    return Affine(*[None if part is None else align(part, reduced) for part in affine])
+
+
+def cancelling(mean: Tensor, scale: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+    """For each feature, whether its mean must be subtracted before it is scaled."""
+    return abs(mean * scale) > ops.max(abs(gamma) + abs(beta)) * MOST_CANCELLATION
 
 
 def normalize(
@@ -39,64 +61,79 @@ def normalize(
     variance: Tensor,
     gamma: Tensor,
     beta: Tensor,
+    residual: Tensor = None,
     mask: Tensor = None,
     *,
     reduced: Axes,
     epsilon: float,
-    relu: bool,
-) -> Tensor:
-    """Normalize with the given statistics."""
-    ops = namespace(x)
-    scale = gamma * ops.rsqrt(variance + epsilon)
-    aligned = align(mean, reduced), align(scale, reduced), align(beta, reduced)
-    return _transform(x, *aligned, mask, relu)
+    activation: Activation,
+    centring: str = "always",
+) -> Tensors:
+    """Normalize with the given statistics.
 
-
-def coefficients(
-    statistics: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
-) -> tuple[Tensor, Tensor]:
-    """The scale and shift that normalize `x - pivot`."""
-    ops = namespace(statistics)
-    scale = gamma * ops.rsqrt(statistics[2] + epsilon)
-    return scale, beta - statistics[1] * scale
+    `centring` says when the mean is subtracted first: `"always"`, `"never"`, or `"if needed"`,
+    which leaves an exporter a subtraction of zeros to remove once the weights are constants.
+    """
+    affine = Affine(mean, gamma * ops.rsqrt(variance + epsilon), beta)
+    if centring == "never":
+        affine = Affine(None, affine.scale, beta - mean * affine.scale)
+    elif centring == "if needed":
+        centre = ops.where(cancelling(mean, affine.scale, gamma, beta), mean, 0)
+        affine = Affine(centre, affine.scale, beta - (mean - centre) * affine.scale)
+    z, _, _ = _before_activation(x, _aligned(affine, reduced), residual, mask)
+    return {"y": ops.cast(activation.value(z), x.dtype)}
 
 
 def batch_norm(
     x: Tensor,
     gamma: Tensor,
     beta: Tensor,
+    residual: Tensor = None,
     mask: Tensor = None,
     *,
     reduced: Axes,
     epsilon: float,
-    relu: bool,
-) -> tuple[Tensor, Tensor]:
+    activation: Activation,
+) -> Tensors:
     """Normalize with the batch's own statistics. Returns those too, without gradients."""
-    ops = namespace(x)
     statistics = measure(x, mask, reduced=reduced)
-    scale, shift = coefficients(statistics, gamma, beta, epsilon)
-    statistics = ops.stop_gradient(statistics)
-    pivot = align(statistics[0], reduced)
-    y = _transform(x, pivot, spread(scale, x, reduced), spread(shift, x, reduced), mask, relu)
-    return y, statistics
+    centre, scale, shift = standardizing(statistics, gamma, beta, epsilon)
+    affine = Affine(align(centre, reduced), spread(scale, x, reduced), spread(shift, x, reduced))
+    z, _, _ = _before_activation(x, affine, residual, mask)
+    y = ops.cast(activation.value(z), x.dtype)
+    return {"y": y, "statistics": ops.stop_gradient(statistics.stacked())}
 
 
-def _pull_back(
+class _Gradients(NamedTuple):
+    """Those of an `Affine` step's input, scale and shift, and of the residual if there is one."""
+
+    dx: Tensor
+    dscale: Tensor
+    dshift: Tensor
+    of_residual: Tensors
+    centred: Tensor
+
+
+def _through_affine(
     dy: Tensor,
     x: Tensor,
-    vectors: tuple[Tensor, Tensor, Tensor],
+    affine: Affine,
+    residual: Tensor,
     mask: Tensor,
     reduced: Axes,
-    relu: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Through `_transform`: the centred input, and the gradients of x, the scale and the shift."""
-    ops = namespace(dy)
-    centre, scale, shift = (align(vector, reduced) for vector in vectors)
-    centred, usable = _centre(x, centre, mask)
-    dy = _zero_outside(usable, ops.cast(dy, scale.dtype))
-    if relu:
-        dy = ops.where(centred * scale + shift <= 0, 0, dy)
-    return centred, dy * scale, total(dy * centred, reduced), total(dy, reduced)
+    activation: Activation,
+) -> _Gradients:
+    affine = _aligned(affine, reduced)
+    dz = ops.cast(dy, affine.scale.dtype)
+    if activation.name == "linear" and mask is None:  # An eager backend would compute z in vain.
+        centred, usable = ops.cast(x, dz.dtype) - affine.centre, None
+    else:
+        z, centred, usable = _before_activation(x, affine, residual, mask)
+        dz = activation.gradient(dz, z)
+    of_residual = {} if residual is None else {"dresidual": ops.cast(dz, residual.dtype)}
+    dz = _zero_outside(usable, dz)
+    sums = total(dz * centred, reduced), total(dz, reduced)
+    return _Gradients(dz * affine.scale, *sums, of_residual, centred)
 
 
 def normalize_gradients(
@@ -106,19 +143,25 @@ def normalize_gradients(
     variance: Tensor,
     gamma: Tensor,
     beta: Tensor,
+    residual: Tensor = None,
     mask: Tensor = None,
     *,
     reduced: Axes,
     epsilon: float,
-    relu: bool,
-) -> tuple[Tensor, ...]:
-    ops = namespace(dy)
+    activation: Activation,
+) -> Tensors:
     inverse_deviation = ops.rsqrt(variance + epsilon)
-    scale = gamma * inverse_deviation
-    _, dx, dscale, dbeta = _pull_back(dy, x, (mean, scale, beta), mask, reduced, relu)
-    dgamma = dscale * inverse_deviation
-    dvariance = dgamma * scale * inverse_deviation * -0.5
-    return ops.cast(dx, x.dtype), -scale * dbeta, dvariance, dgamma, dbeta
+    affine = Affine(mean, gamma * inverse_deviation, beta)
+    direct = _through_affine(dy, x, affine, residual, mask, reduced, activation)
+    dgamma = direct.dscale * inverse_deviation
+    return {
+        "dx": ops.cast(direct.dx, x.dtype),
+        "dmean": -affine.scale * direct.dshift,
+        "dvariance": dgamma * affine.scale * inverse_deviation * -0.5,
+        "dgamma": dgamma,
+        "dbeta": direct.dshift,
+        **direct.of_residual,
+    }
 
 
 def batch_norm_gradients(
@@ -127,28 +170,29 @@ def batch_norm_gradients(
     x: Tensor,
     gamma: Tensor,
     beta: Tensor,
+    residual: Tensor = None,
     mask: Tensor = None,
     *,
     reduced: Axes,
     epsilon: float,
-    relu: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x, gamma and beta in closed form, for first-order use only."""
-    ops = namespace(dy)
-    pivot, offset, variance, count = rows(statistics)
-    scale, shift = coefficients(statistics, gamma, beta, epsilon)
-    centred, dx, dscale, dbeta = _pull_back(dy, x, (pivot, scale, shift), mask, reduced, relu)
-    inverse_deviation = ops.rsqrt(variance + epsilon)
-    dgamma = (dscale - offset * dbeta) * inverse_deviation
-    share = -scale / ops.maximum(count, 1.0)
+    activation: Activation,
+) -> Tensors:
+    """For first-order use only: differentiating this would miss how the statistics depend on x."""
+    measured = unstack(statistics)
+    affine = standardizing(measured, gamma, beta, epsilon)
+    direct = _through_affine(dy, x, affine, residual, mask, reduced, activation)
+    inverse_deviation = ops.rsqrt(measured.variance + epsilon)
+    dgamma = (direct.dscale - measured.offset * direct.dshift) * inverse_deviation
+    share = -affine.scale / ops.maximum(measured.size, 1.0)
     slope = share * dgamma * inverse_deviation
-    bias = share * dbeta - slope * offset
-    through_statistics = centred * align(slope, reduced) + align(bias, reduced)
-    return ops.cast(dx + _zero_outside(mask, through_statistics), x.dtype), dgamma, dbeta
+    bias = share * direct.dshift - slope * measured.offset
+    through_statistics = direct.centred * align(slope, reduced) + align(bias, reduced)
+    dx = ops.cast(direct.dx + _zero_outside(mask, through_statistics), x.dtype)
+    return {"dx": dx, "dgamma": dgamma, "dbeta": direct.dshift, **direct.of_residual}
 
 
 def renormalize(
-    statistics: Tensor,
+    statistics: Statistics,
     gamma: Tensor,
     beta: Tensor,
     mean: Tensor,
@@ -158,10 +202,9 @@ def renormalize(
     clipping: tuple[float, float, float],
 ) -> tuple[Tensor, Tensor]:
     """Gamma and beta with batch renormalization's correction toward `mean` and `deviation`."""
-    ops = namespace(statistics)
-    pivot, offset, variance, _ = rows(ops.stop_gradient(statistics))
-    rmin, rmax, dmax = (limit or 0 for limit in clipping)
-    deviation = ops.maximum(deviation, math.sqrt(epsilon) or 0)
+    pivot, offset, variance, _ = statistics.map(ops.stop_gradient)
+    rmin, rmax, dmax = clipping
+    deviation = ops.maximum(deviation, math.sqrt(epsilon))
     r = ops.clip(ops.sqrt(variance + epsilon) / deviation, rmin, rmax)
     d = ops.clip(((pivot - mean) + offset) / deviation, -dmax, dmax)
     return r * gamma, d * gamma + beta

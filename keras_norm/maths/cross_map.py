@@ -1,9 +1,8 @@
 """Cross-map (local response) normalization."""
 
-from keras import ops
-
 from keras_norm.axes import Axes
-from keras_norm.maths import Tensor, dtype_of, pad, working_dtype
+from keras_norm.maths import Tensor, Tensors, dtype_of, ops, working_dtype
+from keras_norm.maths.reduction import pad
 
 _LONGEST_DIRECT_SUM = 9
 
@@ -45,10 +44,10 @@ def _inverse_power(base: Tensor, beta: float) -> Tensor:
 
 def cross_map_norm(
     x: Tensor, *, axes: Axes, window: tuple[int, int], alpha: float, beta: float, k: float
-) -> Tensor:
+) -> Tensors:
     wide = ops.cast(x, working_dtype(dtype_of(x)))
     denominator = _window_sum(wide * wide, axes, window) * alpha + k
-    return ops.cast(wide * _inverse_power(denominator, beta), x.dtype)
+    return {"y": ops.cast(wide * _inverse_power(denominator, beta), x.dtype)}
 
 
 def cross_map_norm_gradients(
@@ -60,9 +59,9 @@ def cross_map_norm_gradients(
     alpha: float,
     beta: float,
     k: float,
-) -> Tensor:
+) -> Tensors:
     wide = ops.cast(x, working_dtype(dtype_of(x)))
     denominator = _window_sum(wide * wide, axes, window) * alpha + k
     direct = ops.cast(dy, wide.dtype) * _inverse_power(denominator, beta)
     mirrored = _window_sum(direct * (wide / denominator), axes, (window[1], window[0]))
-    return ops.cast(direct - wide * mirrored * (2 * alpha * beta), x.dtype)
+    return {"dx": ops.cast(direct - wide * mirrored * (2 * alpha * beta), x.dtype)}

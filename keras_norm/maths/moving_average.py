@@ -1,64 +1,83 @@
-"""The update of a layer's moving statistics."""
+"""The update of a layer's moving statistics.
 
-from typing import Any
+A warm-up lasts only while nobody else touches the layer. To notice that, `last_written` holds what
+the last update left: the flat moving mean, the flat moving variance, and the rate of that update.
+It starts as zeros, ones and 0. Once anything differs, `update_count` becomes `WARMUP_OFF` for good.
+"""
 
-from keras_norm.maths import Tensor
-from keras_norm.maths.arrays import namespace
+from typing import NamedTuple
+
+from keras_norm.maths import Tensor, Tensors, ops
+from keras_norm.maths.statistics import Statistics
 
 WARMUP_STEPS = 19
 WARMUP_OFF = -1.0
-"""The counter of a layer whose statistics were not fresh at its first update."""
 
 
-def _schedule(
-    counting: str | None, momentum: float, valid: Tensor, state: tuple[Tensor, ...]
-) -> tuple[Any, list[Tensor]]:
-    """A function from a momentum to the batch's weight, and the next counter if there is one."""
-    ops, count = namespace(valid), state[-1]
-    if counting == "batches":
-        total = momentum * count + 1
-        return lambda _: 1 / total, [ops.where(ops.any(valid), total, count)]
-    if counting is None:
-        return lambda momentum: 1 - momentum, []
-    fresh = ops.all(ops.logical_and(state[0] == 0, state[1] == 1))
-    warming = ops.logical_or(count > 0, ops.logical_and(count == 0, fresh))
-    least = ops.where(warming, WARMUP_STEPS / (count + WARMUP_STEPS), 0)
-    counter = ops.where(ops.any(valid), ops.where(warming, count + 1, WARMUP_OFF), count)
-    return lambda momentum: ops.maximum(least, 1 - momentum), [counter]
+class Rule(NamedTuple):
+    """A rate is `1 - momentum`: the weight of the batch. It is a number or a scalar tensor."""
+
+    rate: Tensor
+    renorm_rate: Tensor = 0.0
+    epsilon: Tensor = 0.0
 
 
-def updated(
-    statistics: Tensor,
-    *state: Tensor,
-    momentum: float,
-    renorm_momentum: float | None,
-    epsilon: float,
-    counting: str | None,
-) -> list[Tensor]:
-    """The next `state`: the layer's non-trainable weights.
+def snapshot(mean: Tensor, variance: Tensor, rate: Tensor) -> Tensor:
+    """A value for `last_written`."""
+    return ops.concatenate([ops.reshape(part, (-1,)) for part in (mean, variance, rate)])
 
-    Unless `counting` is None, the last counts `"warmup"` steps or averaged `"batches"`.
+
+def _interpolate(old: Tensor, new: Tensor, weight: Tensor) -> Tensor:
+    if hasattr(ops, "lerp"):  # One operation in place of four.
+        return ops.lerp(old, new, weight)
+    return old * (1 - weight) + new * weight
+
+
+def _warm_up(state: Tensors, rate: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """The least weight that the batch gets, and the next count."""
+    count = state["update_count"]
+    # The sign makes any rate match before the first update, and none once the warm-up is off.
+    present = snapshot(state["moving_mean"], state["moving_variance"], ops.sign(count) * rate)
+    over = ops.any(present != state["last_written"])
+    if not isinstance(rate, float) or rate == 0:
+        over = over | (rate == 0)
+    least = ops.where(over, 0, WARMUP_STEPS / (count + WARMUP_STEPS))
+    return least, ops.where(over, WARMUP_OFF, count + ops.cast(ops.any(valid), count.dtype))
+
+
+def updated(statistics: Statistics, state: Tensors, rule: Rule) -> Tensors:
+    """The next `state`, whose keys are the names of the layer's variables.
+
+    With `last_written`, `update_count` counts the steps of a warm-up. Without it, that is the number
+    of batches which the statistics are worth. A `statistics.size` of None stands for more than 0.
     """
-    ops = namespace(statistics)
-    mean, variance = statistics[0] + statistics[1], statistics[2]
     # A mean that is not finite makes the variance NaN, and NaN fails the comparison.
-    valid = ops.logical_and(statistics[3] > 0, variance >= 0)
-    weight_for, counter = _schedule(counting, momentum, valid, state)
+    valid = statistics.variance >= 0
+    if statistics.size is not None:
+        valid = valid & (statistics.size > 0)
+    new, least, rate = dict(state), None, rule.rate
+    if "last_written" in state:
+        least, new["update_count"] = _warm_up(state, rate, valid)
+    elif "update_count" in state:
+        batches = (1 - rate) * state["update_count"] + 1
+        rate = 1 / batches
+        new["update_count"] = ops.where(ops.any(valid), batches, state["update_count"])
 
-    def follow(momentum: float, *pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
-        weight = weight_for(momentum)
-        return [ops.where(valid, old * (1 - weight) + new * weight, old) for old, new in pairs]
+    def follow(rate: Tensor, **targets: Tensor) -> None:
+        weight = rate if least is None else ops.maximum(least, rate)
+        for name, target in targets.items():
+            new[name] = ops.where(valid, _interpolate(state[name], target, weight), state[name])
 
-    if renorm_momentum is None:
-        return follow(momentum, (state[0], mean), (state[1], variance)) + counter
-    deviation = ops.sqrt(variance + epsilon)
-    moving_mean, moving_deviation = follow(momentum, (state[0], mean), (state[2], deviation))
-    moving_variance = ops.maximum(moving_deviation * moving_deviation - epsilon, 0)
-    renorm = follow(renorm_momentum, (state[3], mean), (state[4], deviation))
-    return [
-        moving_mean,
-        ops.where(valid, moving_variance, state[1]),
-        moving_deviation,
-        *renorm,
-        *counter,
-    ]
+    mean = statistics.mean
+    if "moving_stddev" in state:
+        deviation = ops.sqrt(statistics.variance + rule.epsilon)
+        follow(rate, moving_mean=mean, moving_stddev=deviation)
+        follow(rule.renorm_rate, renorm_mean=mean, renorm_stddev=deviation)
+        variance = ops.maximum(new["moving_stddev"] * new["moving_stddev"] - rule.epsilon, 0)
+        new["moving_variance"] = ops.where(valid, variance, state["moving_variance"])
+    else:
+        follow(rate, moving_mean=mean, moving_variance=statistics.variance)
+    if "last_written" in state:
+        used = ops.clip(new["update_count"], 0, 1) * rate
+        new["last_written"] = snapshot(new["moving_mean"], new["moving_variance"], used)
+    return new

@@ -1,18 +1,33 @@
 """Sums over the reduced axes that keep their digits, and the broadcast that undoes them."""
 
+import functools
+import sys
+
 import keras
 
 from keras_norm.axes import Axes
-from keras_norm.maths import Tensor, dtype_of
-from keras_norm.maths.arrays import NUMPY, namespace
+from keras_norm.maths import Tensor, dtype_of, ops
 
 _LONGEST_FLOAT32_SUM = 1024
 
 
+@functools.cache
+def _tensorflow_has_only_cpus() -> bool:
+    devices = sys.modules["tensorflow"].config.list_logical_devices()
+    return all(device.device_type == "CPU" for device in devices)
+
+
+def _adds_in_sequence(x: Tensor) -> bool:
+    """Whether a sum adds one value after another. Accelerators add in a tree, which is accurate."""
+    backend = keras.backend.backend()
+    if backend == "tensorflow":
+        return "CPU" in x.device if x.device else _tensorflow_has_only_cpus()
+    return backend == "numpy"
+
+
 def _long_axes(x: Tensor, reduced: Axes) -> Axes:
-    """The axes to add up in float64, on the backends that add one value after another."""
-    in_sequence = namespace(x) is NUMPY or keras.backend.backend() == "tensorflow"
-    if not in_sequence or dtype_of(x) == "float64":
+    """The axes to add up in float64."""
+    if not _adds_in_sequence(x) or dtype_of(x) == "float64":
         return ()
     terms, long_axes = 1, []
     for axis in reduced:
@@ -26,31 +41,30 @@ def _long_axes(x: Tensor, reduced: Axes) -> Axes:
 
 def total(x: Tensor, reduced: Axes) -> Tensor:
     """The sum of `x` for each feature."""
-    ops = namespace(x)
     long_axes = _long_axes(x, reduced)
     if not long_axes:
-        return ops.sum(x, axis=reduced) if reduced else x
+        return ops.sum(x, reduced) if reduced else x
     short_axes = tuple(axis for axis in reduced if axis not in long_axes)
-    partial = ops.sum(x, axis=short_axes, keepdims=True) if short_axes else x
-    return ops.cast(ops.sum(ops.cast(partial, "float64"), axis=reduced), x.dtype)
+    partial = ops.sum(x, short_axes, keepdims=True) if short_axes else x
+    return ops.cast(ops.sum(ops.cast(partial, "float64"), reduced), x.dtype)
 
 
 def align(values: Tensor, reduced: Axes) -> Tensor:
     """Per-feature `values` in a shape that broadcasts against the input."""
-    if not reduced or reduced[-1] == len(reduced) - 1:  # They all lead.
-        return values
-    if keras.backend.backend() == "torch":  # There, `expand_dims` takes four times as long.
-        rank = len(values.shape) + len(reduced)
-        return values[tuple([None if axis in reduced else slice(None) for axis in range(rank)])]
-    return namespace(values).expand_dims(values, reduced)
+    all_lead = not reduced or reduced[-1] == len(reduced) - 1
+    return values if all_lead else ops.expand_dims(values, reduced)
 
 
 def spread(values: Tensor, x: Tensor, reduced: Axes) -> Tensor:
     """As `align`, written so that automatic differentiation sums as carefully as `total`."""
-    ops = namespace(values)
-    long_axes = () if ops is NUMPY else _long_axes(x, reduced)
+    long_axes = _long_axes(x, reduced)
     if not long_axes:
         return align(values, reduced)
     shape = [1 if a in reduced and a not in long_axes else n for a, n in enumerate(ops.shape(x))]
     wide = ops.cast(ops.expand_dims(values, reduced), "float64")
     return ops.cast(ops.broadcast_to(wide, shape), values.dtype)
+
+
+def pad(x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """`x` with zeros before and after it along `axis`."""
+    return ops.pad(x, [(before, after) if a == axis else (0, 0) for a in range(len(x.shape))])

@@ -1,12 +1,10 @@
 """Scale and shift."""
 
-from keras import ops
-
-from keras_norm.maths import Tensor, dtype_of, working_dtype
+from keras_norm.maths import Tensor, Tensors, dtype_of, ops, working_dtype
 from keras_norm.maths.reduction import total
 
 
-def scale_shift(x: Tensor, scale: Tensor, shift: Tensor, *, shift_first: bool) -> Tensor:
+def scale_shift(x: Tensor, scale: Tensor, shift: Tensor, *, shift_first: bool) -> Tensors:
     """Either operand may be None. Python's operators, unlike `keras.ops`, never narrow int64."""
     dtype = dtype_of(x)
     y = ops.cast(x, working_dtype(dtype)) if "float" in dtype else x
@@ -16,7 +14,7 @@ def scale_shift(x: Tensor, scale: Tensor, shift: Tensor, *, shift_first: bool) -
         y = y * scale
     if shift is not None and not shift_first:
         y = y + shift
-    return ops.cast(y, dtype)
+    return {"y": ops.cast(y, dtype)}
 
 
 def _total_like(operand: Tensor, gradient: Tensor) -> Tensor:
@@ -27,8 +25,9 @@ def _total_like(operand: Tensor, gradient: Tensor) -> Tensor:
 
 def scale_shift_gradients(
     dy: Tensor, x: Tensor, scale: Tensor, shift: Tensor, *, shift_first: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Tensors:
     dy, wide = ops.cast(dy, scale.dtype), ops.cast(x, scale.dtype)
     dx = dy * scale
     dscale = _total_like(scale, dy * (wide + shift if shift_first else wide))
-    return ops.cast(dx, x.dtype), dscale, _total_like(shift, dx if shift_first else dy)
+    dshift = _total_like(shift, dx if shift_first else dy)
+    return {"dx": ops.cast(dx, x.dtype), "dscale": dscale, "dshift": dshift}

@@ -1,0 +1,174 @@
+"""The operations that an implementation carries out, with named options and operands.
+
+An operation's fields are its static options. Its tensors travel in dicts, by these names:
+
+| Name | Shape and dtype |
+|---|---|
+| `x`, `residual`, `y` | Of the input |
+| `gamma`, `beta`, `mean`, `variance` | The kept dimensions, in the working dtype |
+| `statistics` | Four of those, stacked in the order of `Statistics` |
+| `scale`, `shift` | Any that broadcasts to `x`, in the working dtype |
+| `mask` | Booleans of the rank of `x` that broadcast to it |
+| `dx`, `dgamma` and so on | The gradient of the tensor after the `d`, and like it |
+
+Where a framework or a kernel needs a list, a `Step` gives the order.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from keras_norm.axes import Axes
+from keras_norm.maths import Tensor, Tensors, batch_norm, cross_map, scale_shift, statistics
+from keras_norm.maths.activations import LINEAR, Activation
+
+STATE = ("moving_mean", "moving_variance", "update_count", "last_written")
+"""The tensors that a step with a `rate` updates in place. The last two come with a warm-up."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Pairs a definition with its closed-form gradient. Both take tensors and options by name."""
+
+    definition: ClassVar[Callable[..., Tensors]]
+    closed_form: ClassVar[Callable[..., Tensors]]
+    results: ClassVar[tuple[str, ...]] = ("y",)  # Any after `y` are saved for the gradient.
+    elementwise: ClassVar[bool] = False  # Then compilers fuse the definition with its neighbours.
+
+    def forward(self, **inputs: Tensor) -> Tensors:
+        return type(self).definition(**inputs, **self.__dict__)
+
+    def backward(self, **arguments: Tensor) -> Tensors:
+        return type(self).closed_form(**arguments, **self.__dict__)
+
+
+@dataclass(frozen=True)
+class Measure(Operation):
+    """The statistics of `x` under a `mask`. It has no gradient."""
+
+    reduced: Axes
+
+    results = ("statistics",)
+
+    def forward(self, **inputs: Tensor) -> Tensors:
+        return {"statistics": statistics.measure(**inputs, reduced=self.reduced).stacked()}
+
+
+@dataclass(frozen=True)
+class BatchNorm(Operation):
+    """Takes `x`, `gamma`, `beta`, and perhaps a `residual` and a `mask`."""
+
+    reduced: Axes
+    epsilon: float
+    activation: Activation = LINEAR
+
+    definition = batch_norm.batch_norm
+    closed_form = batch_norm.batch_norm_gradients
+    results = ("y", "statistics")
+
+
+@dataclass(frozen=True)
+class Normalize(Operation):
+    """Takes `x`, `mean`, `variance`, `gamma`, `beta`, and perhaps a `residual` and a `mask`."""
+
+    reduced: Axes
+    epsilon: float
+    activation: Activation = LINEAR
+
+    definition = batch_norm.normalize
+    closed_form = batch_norm.normalize_gradients
+    elementwise = True
+
+
+@dataclass(frozen=True)
+class ScaleAndShift(Operation):
+    """Takes `x`, `scale` and `shift`."""
+
+    shift_first: bool
+
+    definition = scale_shift.scale_shift
+    closed_form = scale_shift.scale_shift_gradients
+    elementwise = True
+
+
+@dataclass(frozen=True)
+class CrossMapNorm(Operation):
+    """Takes `x`. The window is how many maps it reaches before and after its centre."""
+
+    axes: Axes
+    window: tuple[int, int]
+    alpha: float
+    beta: float
+    k: float
+
+    definition = cross_map.cross_map_norm
+    closed_form = cross_map.cross_map_norm_gradients
+
+
+class TensorSpec(NamedTuple):
+    """A shape and a dtype, both in the terms of whichever framework is at work."""
+
+    shape: Sequence[Any]
+    dtype: Any
+
+
+@dataclass(frozen=True)
+class Step:
+    """One direction of an operation on certain inputs.
+
+    Attributes:
+        inputs: The names of the operation's inputs that are present, `x` first.
+        rate: If given, a forward `BatchNorm` also does what `moving_average.updated` does with
+            this rate, in place. Then `state` names the tensors of `STATE` that are present.
+    """
+
+    operation: Operation
+    inputs: tuple[str, ...]
+    is_backward: bool = False
+    rate: float | None = None
+    state: tuple[str, ...] = ()
+
+    @property
+    def differentiable(self) -> tuple[str, ...]:
+        """The inputs that have a gradient."""
+        has_gradient = "y" in self.operation.results
+        return tuple([name for name in self.inputs if has_gradient and name != "mask"])
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The names of the tensors that the step reads."""
+        if self.is_backward:
+            return ("dy", *self.operation.results[1:], *self.inputs)
+        return (*self.inputs, *self.state)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The names of the new tensors that the step writes."""
+        if self.is_backward:
+            return tuple([f"d{name}" for name in self.differentiable])
+        return self.operation.results
+
+    def backward(self) -> "Step":
+        """The backward step. Without an activation it omits the residual, whose gradient is dy."""
+        linear = getattr(self.operation, "activation", LINEAR).name == "linear"
+        inputs = tuple([name for name in self.inputs if not (linear and name == "residual")])
+        return Step(self.operation, inputs, is_backward=True)
+
+    def by_formula(self, *arguments: Tensor) -> list[Tensor]:
+        """The results by the definition or the closed form. It takes no state."""
+        formula = self.operation.backward if self.is_backward else self.operation.forward
+        results = formula(**dict(zip(self.arguments, arguments, strict=True)))
+        return [results[name] for name in self.results]
+
+    def result_specs(self, arguments: Mapping[str, Any], working_dtype: Any) -> list[TensorSpec]:
+        """The shape and dtype of each result, given anything that has those of the arguments."""
+
+        def spec(name: str) -> TensorSpec:
+            like = arguments[name[1:] if self.is_backward else "x"]
+            if name != "statistics":
+                return TensorSpec(like.shape, like.dtype)
+            reduced = self.operation.__dict__["reduced"]
+            kept = [n for axis, n in enumerate(like.shape) if axis not in reduced]
+            return TensorSpec((len(statistics.Statistics._fields), *kept), working_dtype)
+
+        return [spec(name) for name in self.results]
