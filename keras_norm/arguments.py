@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-IMPLEMENTATIONS = ("auto", "portable")
+IMPLEMENTATIONS = ("auto", "portable", "numba", "triton")
+
+Synchronized = bool | str | tuple[str, ...]
 
 
 def invalid(name: str, value: Any, requirement: str) -> ValueError:
@@ -55,6 +57,17 @@ def flag(name: str, value: Any) -> bool:
     if unwrap(value) not in (True, False):
         raise invalid(name, value, "True or False")
     return bool(value)
+
+
+def synchronized(value: Any) -> Synchronized:
+    if isinstance(value, str) and value:
+        return value
+    if isinstance(value, (list, tuple)):
+        if all(isinstance(name, str) for name in value) and 0 < len(value) == len(set(value)):
+            return tuple(value)
+    elif unwrap(value) in (True, False):
+        return bool(value)
+    raise invalid("synchronized", value, "True, False, or one or more distinct names of axes")
 
 
 def frozen_weights(value: Any) -> tuple[str, ...]:

@@ -95,6 +95,12 @@ def broadcasts(operand: Shape, target: Shape) -> bool:
     return len(operand) <= len(target) and all(m in (1, n, None) or n is None for m, n in pairs)
 
 
+def agree(first: Shape, second: Shape) -> bool:
+    """Whether two shapes may be the same, once their unknown lengths are known."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all([m == n or None in (m, n) for m, n in pairs])
+
+
 def mask_axes(mask: Shape, shape: Shape, reduced: Axes) -> Axes:
     """The axes of the input that the axes of a mask stand for."""
     readings = {tuple(range(len(mask)))} if len(mask) <= len(shape) else set()

@@ -2,22 +2,35 @@
 
 import keras
 
-_PREFIX = "keras_norm>"
+from keras_norm import arguments, fisher, layers, ops, port, tools  # noqa: F401  They register.
+
 _TORCH_OPTIMIZERS = "Adadelta Adagrad Adam Adamax AdamW Lion Nadam RMSprop SGD"
 
+# Read now, because a user may clear Keras's registry.
+_REGISTERED = {
+    name: cls
+    for name, cls in keras.saving.get_custom_objects().items()
+    if name.startswith("keras_norm>")
+}
 
-def registered_classes() -> dict[str, type]:
-    """Our classes in Keras's registry, by their full and short names."""
-    ours = {k: v for k, v in keras.saving.get_custom_objects().items() if k.startswith(_PREFIX)}
-    return {**ours, **{cls.__name__: cls for cls in ours.values()}}
 
+def custom_objects(*, torch_optimizers: bool = False) -> dict[str, type]:
+    """The saveable classes by name, for `keras.saving.load_model(custom_objects=...)`.
 
-def register_optimizers() -> None:
-    """Let a model that was saved on PyTorch go on training on this backend.
+    Args:
+        torch_optimizers: Whether to add Keras's optimizers. On PyTorch, Keras saves nine of them as
+            subclasses that train nowhere else, and these entries replace those on loading.
 
-    There Keras saves these optimizers as its PyTorch-only subclasses, and elsewhere it would load
-    just those. A registered name takes precedence over the saved module.
+    Returns:
+        A new dict. It never names a stock layer, so stock models load as they are.
+
+    Example:
+
+    >>> "SGD" in custom_objects(), "SGD" in custom_objects(torch_optimizers=True)
+    (False, True)
     """
-    if keras.backend.backend() != "torch":
-        for name in _TORCH_OPTIMIZERS.split():
-            keras.saving.get_custom_objects().setdefault(name, getattr(keras.optimizers, name))
+    short = {name.partition(">")[2]: cls for name, cls in _REGISTERED.items()}
+    found = _REGISTERED | {k: cls for k, cls in short.items() if not hasattr(keras.layers, k)}
+    if arguments.flag("torch_optimizers", torch_optimizers) and keras.backend.backend() != "torch":
+        found |= {name: getattr(keras.optimizers, name) for name in _TORCH_OPTIMIZERS.split()}
+    return found

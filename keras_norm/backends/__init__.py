@@ -1,4 +1,4 @@
-"""Which path serves a call, how it joins autodiff, and how replicas talk, for each framework."""
+"""Which implementation serves a call, how it joins autodiff, and how replicas talk."""
 
 import importlib
 
@@ -6,23 +6,14 @@ import keras
 
 from keras_norm.backends.base import Backend
 
-_PORTABLE = Backend()
-_adapters: dict[str, Backend] = {}
+_NAME = keras.backend.backend()
+_BACKEND: Backend = (
+    importlib.import_module(f"{__name__}.{_NAME}.adapter").Adapter()
+    if _NAME in ("jax", "tensorflow", "torch")
+    else Backend()
+)
 
 
 def current() -> Backend:
-    """The adapter of Keras's backend. Backends without one get the portable behaviour."""
-    name = keras.backend.backend()
-    if name not in _adapters:
-        tuned = name in ("jax", "tensorflow", "torch")
-        _adapters[name] = (
-            importlib.import_module(f"{__name__}.{name}").Adapter() if tuned else _PORTABLE
-        )
-    return _adapters[name]
-
-
-def choose(implementation: str) -> Backend:
-    return current() if implementation == "auto" else _PORTABLE
-
-
-current()  # Now, because a compiler cannot trace an import.
+    """What we need of Keras's backend. Those that do not train get the portable behaviour."""
+    return _BACKEND

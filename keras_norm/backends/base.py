@@ -1,13 +1,46 @@
 """What an adapter offers, with the portable behaviour as the default."""
 
 import contextlib
+import functools
+import importlib
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from keras import ops
+import keras
 
-from keras_norm.backends.operations import Operation, Update
-from keras_norm.maths import Tensor
+from keras_norm import axes
+from keras_norm.arguments import Synchronized
+from keras_norm.backends import select
+from keras_norm.maths import Tensor, Tensors, dtype_of, moving_average
+from keras_norm.maths.operations import Operation, Step
+from keras_norm.maths.statistics import Statistics
+
+T = TypeVar("T")
+
+
+@functools.cache
+def cpu_kernels(module: str) -> Any:
+    """A module of `keras_norm.kernels.cpu`. Importing Numba takes too long to do it unasked."""
+    return importlib.import_module(f"keras_norm.kernels.cpu.{module}")
+
+
+def once(register: Callable[[], T]) -> Callable[[], T]:
+    """Caches a registration, which a framework refuses if two threads both attempt it."""
+    cached, lock = functools.cache(register), threading.Lock()
+
+    def locked() -> T:
+        with lock:
+            return cached()
+
+    return locked
+
+
+def request_for(step: Step, arguments: Sequence[Any], **circumstances: Any) -> select.Request:
+    """`arguments` are the step's tensors, or anything that has their shapes and dtypes."""
+    named = list(zip(step.arguments, arguments, strict=True))
+    shapes = {name: axes.static_shape(tensor.shape) for name, tensor in named}
+    return select.Request(step, shapes, {name: dtype_of(t) for name, t in named}, **circumstances)
 
 
 class Replicas(NamedTuple):
@@ -19,30 +52,72 @@ class Replicas(NamedTuple):
 
 
 class Backend:
-    def run(self, operation: Operation, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """The operation's outputs, by the fastest path that is right for this call."""
-        return operation.forward(*map(ops.convert_to_tensor, inputs))
+    def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
+        """The operation's results, by the implementation that the table chooses."""
+        tensors = list(map(keras.ops.convert_to_tensor, inputs.values()))
+        step, reason = Step(operation, tuple(inputs)), "this backend has only plain operations"
+        select.choose(implementation, request_for(step, tensors, why_plain=reason))
+        return operation.forward(**dict(zip(inputs, tensors, strict=True)))
 
-    def update(self, operation: Update, batch: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-        """The outputs of `operation`, which follows the normalization of `batch`."""
-        return operation.forward(*map(ops.convert_to_tensor, inputs))
+    def updates_in_place(self) -> bool:
+        """Whether `run_and_update` can serve the call in hand."""
+        return False
+
+    def run_and_update(
+        self, operation: Operation, inputs: Tensors, implementation: str, rate: float, state: Tensors
+    ) -> Tensor:
+        """The `y` of a `BatchNorm`, which also updates the layer's `state` in place."""
+        raise NotImplementedError
+
+    def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
+        """`moving_average.updated`, unless this call repeats an earlier one for its gradient."""
+        return moving_average.updated(statistics, state, rule)
+
+    def as_first_seen(self, variable: Tensor, batch: Tensor, values: Tensor) -> Tensor:
+        """A copy of `values`, or in a recomputation those that the same `batch` came with before.
+
+        `variable` is any of the layer's own, and `batch` is a small tensor that identifies one.
+        """
+        return values
+
+    def replicas(self, synchronized: Synchronized, x: Tensor) -> Replicas | None:
+        """The replicas that pool statistics of `x`, if there are several."""
+        return None
+
+    def with_shape_of(self, x: Tensor, other: Tensor) -> Tensor:
+        """`other`, which fails as it runs if a length that is unknown now differs from that of `x`."""
+        return other
+
+    def is_dense(self, x: Tensor) -> bool:
+        return True
+
+    def over_ragged(self, function: Callable[..., Tensor], tensors: Tensors, axis: int) -> Tensor:
+        """`function(**tensors)` by way of dense tensors, for `inputs` that are not dense.
+
+        The function may treat the axes before `axis` as one.
+        """
+        raise not_dense("inputs", tensors["inputs"])
+
+    def beside(self, variable: keras.Variable) -> contextlib.AbstractContextManager[Any]:
+        """A context in which new variables are placed as `variable` is."""
+        return contextlib.nullcontext()
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A pure function of tensors, compiled as `fit` would by default."""
         return function
 
+    def gradients(self, function: Callable[..., Tensor], *args: Any) -> tuple[Any, ...]:
+        """Those of the scalar `function(*args)` by each of `args`, which are nests of tensors."""
+        raise NotImplementedError(f"The {keras.backend.backend()} backend has no gradients.")
+
     def without_gradients(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which eager calls keep nothing for a backward pass."""
         return contextlib.nullcontext()
 
-    def replicas(self, synchronized: bool) -> Replicas | None:
-        """The replicas that make this call together, if there are several."""
-        return None
 
-    def detects_recomputation(self) -> bool:
-        """Whether `is_recomputing` could be true for a repeat of this call."""
-        return False
-
-    def is_recomputing(self) -> bool:
-        """Whether this call repeats an earlier one for the sake of its gradient."""
-        return False
+def not_dense(name: str, x: Tensor) -> ValueError:
+    return ValueError(
+        f"Argument `{name}` must be dense: normalizing would fill in a sparse tensor, and only the "
+        "layers take ragged ones, on TensorFlow. Convert it to a dense tensor first. Received: "
+        f"a sparse or ragged {type(x).__name__}"
+    )

@@ -21,6 +21,7 @@ class NormalizationLayer(keras.layers.Layer):
 
     _plain_config: ClassVar[tuple[str, ...]] = ()
     _object_config: ClassVar[tuple[str, ...]] = ()
+    frozen_weights: tuple[str, ...] = ()
 
     def __init__(self, implementation: str, **kwargs: Any) -> None:
         # Autocasting would round a float32 input to 16 bits before its mean is subtracted.
@@ -34,13 +35,27 @@ class NormalizationLayer(keras.layers.Layer):
             setattr(self, name, _SERIALIZERS[name.rpartition("_")[2]].get(identifier))
 
     def _add_trainable(self, name: str, shape: tuple[int, ...]) -> keras.Variable:
-        objects = {kind: getattr(self, f"{name}_{kind}") for kind in _SERIALIZERS}
-        return self.add_weight(name=name, shape=shape, autocast=False, **objects)
+        """It is frozen only afterwards, so that its place among the weights does not change."""
+        objects = {kind: getattr(self, f"{name}_{kind}", None) for kind in _SERIALIZERS}
+        variable = self.add_weight(name=name, shape=shape, autocast=False, **objects)
+        if name in self.frozen_weights:
+            variable.trainable = False
+        return variable
+
+    def _freeze(self) -> None:
+        for name in self.frozen_weights:
+            if getattr(self, name, None) is not None:
+                getattr(self, name).trainable = False
+
+    @keras.Layer.trainable.setter  # type: ignore[untyped-decorator]
+    def trainable(self, value: bool) -> None:
+        keras.Layer.trainable.fset(self, value)
+        self._freeze()
 
     def _floating(self, inputs: Tensor) -> Tensor:
         """`inputs` in the compute dtype if they arrive so, and in the working dtype otherwise."""
         dtype = self.compute_dtype
-        if dtype_of(inputs) == dtype:
+        if dtype_of(inputs) == dtype and "float" in dtype:
             return inputs
         tensors.float_dtype("inputs", inputs)
         return tensors.cast(inputs, working_dtype(dtype))

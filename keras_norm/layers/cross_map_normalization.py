@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_norm import arguments, axes
+from keras_norm import arguments, axes, backends
 from keras_norm.layers.base import NormalizationLayer
 from keras_norm.maths import Tensor
 from keras_norm.ops import cross_map, tensors
@@ -24,7 +24,8 @@ class CrossMapNormalization(NormalizationLayer):
         beta: The exponent.
         k: The offset, greater than 0.
         axis: The axis along which the window slides. Several axes give a box window.
-        implementation: `"auto"` for the fastest path, or `"portable"` for `keras.ops` alone.
+        implementation: `"auto"` for the fastest that can serve each call. `"portable"`, `"numba"`
+            and `"triton"` name one, which raises the reason if it cannot.
 
     Example:
 
@@ -56,6 +57,12 @@ class CrossMapNormalization(NormalizationLayer):
         cross_map.window_axes(self.axis, arguments.window(self.size), input_shape)
 
     def call(self, inputs: Tensor) -> Tensor:
+        if not backends.current().is_dense(inputs):
+            first = min(axes.resolve("axis", self.axis, inputs.shape))
+            return backends.current().over_ragged(self._call_dense, {"inputs": inputs}, first)
+        return self._call_dense(inputs)
+
+    def _call_dense(self, inputs: Tensor) -> Tensor:
         outputs = cross_map.cross_map_norm(
             self._floating(inputs),
             self.size,

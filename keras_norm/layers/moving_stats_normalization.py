@@ -1,7 +1,6 @@
 """Batch normalization over any axes."""
 
 import copy
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +9,25 @@ import numpy as np
 from keras import ops
 
 from keras_norm import arguments, axes, backends
-from keras_norm.backends.operations import Normalize, Update
+from keras_norm.backends import keras_compat
 from keras_norm.layers.base import NormalizationLayer, weight_objects
-from keras_norm.maths import Tensor, statistics, working_dtype
+from keras_norm.layers.warmup import Warmup
+from keras_norm.maths import Tensor, Tensors, dtype_of, statistics, working_dtype
+from keras_norm.maths.activations import LINEAR, Activation
 from keras_norm.maths.batch_norm import renormalize
-from keras_norm.ops import replicas, tensors
+from keras_norm.maths.moving_average import Rule
+from keras_norm.maths.operations import BatchNorm, Normalize
+from keras_norm.maths.statistics import Statistics
+from keras_norm.ops import activations, replicas, tensors
 from keras_norm.ops.batch import check_virtual_batch_size
-from keras_norm.ops.training import Correction, Training
+from keras_norm.ops.training import Training
 
-# What each renorm layer last corrected toward. A recomputed call must not see the update since.
-_renorm_targets: weakref.WeakKeyDictionary[Any, list[Tensor]] = weakref.WeakKeyDictionary()
+_MOVING = ("moving_mean", "moving_variance")
+_RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
 
 
 @keras.saving.register_keras_serializable("keras_norm")
-class MovingStatsNormalization(NormalizationLayer):
+class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalization):
     """Batch normalization: `y = gamma * (x - mean) / sqrt(variance + epsilon) + beta`.
 
     Training uses the batch's mean and biased variance, then updates
@@ -42,11 +46,13 @@ class MovingStatsNormalization(NormalizationLayer):
         renorm: Whether to use batch renormalization, which adds three weights.
         renorm_clipping: A dict of limits on renorm's correction: `rmin`, `rmax` and `dmax`.
         renorm_momentum: The momentum of the values that renorm corrects toward.
-        synchronized: Whether to normalize with the statistics of all replicas together.
+        synchronized: Whether to normalize with the statistics of all replicas together. On JAX it
+            may also be the name of the axis to pool over, or a tuple of such names.
         reduce_axes: The axes to reduce, in place of `axis`.
-        warmup: Use the momentum `min(momentum, t / (t + 19))` at update `t`, if the moving values
-            are still 0 and 1 at the first. It adds a counter as the last weight.
-        activation: Any Keras activation, applied last. ReLU is fused.
+        warmup: Use the momentum `min(momentum, t / (t + 19))` at update `t`, from moving values of
+            0 and 1. It ends for good if anything else changes those values or the momentum.
+        activation: Any Keras activation, applied last. ReLU, ReLU6, leaky ReLU, SiLU and hard SiLU
+            are fused.
         unbiased_moving_variance: Follow `n / (n - 1)` times the variance, as PyTorch does.
         virtual_batch_size: Normalize contiguous groups of this many examples separately. A
             remainder joins the last group.
@@ -54,13 +60,15 @@ class MovingStatsNormalization(NormalizationLayer):
         averaged_batches: Follow the exact weighted mean of all batches, the initial values being
             worth this many. Momentum 1 gives the cumulative average. It needs `warmup=False`.
         frozen_weights: Those of `"gamma"` and `"beta"` that do not train, while the statistics do.
-        implementation: `"auto"` for the fastest path, or `"portable"` for `keras.ops` alone.
+        implementation: `"auto"` for the fastest that can serve each call. `"portable"`, `"numba"`
+            and `"triton"` name one, which raises the reason if it cannot.
 
     Call arguments:
         inputs: A tensor of any rank. The output has its shape.
         training: Whether to use the batch's statistics and update the moving ones.
         mask: True for the values that count. It broadcasts at full rank, or has the shape of the
             input's leading axes or of its reduced axes. Masked values that are not finite give 0.
+        residual: A tensor with the input's shape, added before the activation.
 
     Example:
 
@@ -99,7 +107,7 @@ class MovingStatsNormalization(NormalizationLayer):
         renorm: bool = False,
         renorm_clipping: dict[str, float] | None = None,
         renorm_momentum: float = 0.99,
-        synchronized: bool = False,
+        synchronized: arguments.Synchronized = False,
         *,
         reduce_axes: axes.AxisArgument | None = None,
         warmup: bool = True,
@@ -125,7 +133,7 @@ class MovingStatsNormalization(NormalizationLayer):
             renorm_clipping = {key: arguments.unwrap(v) for key, v in renorm_clipping.items()}
         self.renorm_clipping = renorm_clipping
         self.renorm_momentum = arguments.fraction("renorm_momentum", renorm_momentum)
-        self.synchronized = arguments.flag("synchronized", synchronized)
+        self.synchronized = arguments.synchronized(synchronized)
         self.warmup = arguments.flag("warmup", warmup)
         self.activation = keras.activations.get(activation)
         self.unbiased_moving_variance = arguments.flag(
@@ -150,11 +158,6 @@ class MovingStatsNormalization(NormalizationLayer):
             moving_mean_initializer=moving_mean_initializer,
             moving_variance_initializer=moving_variance_initializer,
         )
-        self.gamma: Any = None
-        self.beta: Any = None
-        self.moving_mean: Any = None
-        self.moving_variance: Any = None
-        self.update_count: Any = None
 
     def build(self, input_shape: Any) -> None:
         reduced = axes.reduced_axes(self.axis, self.reduce_axes, input_shape)
@@ -173,7 +176,6 @@ class MovingStatsNormalization(NormalizationLayer):
             self.gamma = self._add_trainable("gamma", shape)
         if self.center:
             self.beta = self._add_trainable("beta", shape)
-        self._freeze()
         self.moving_mean = self._add_state("moving_mean", shape, self.moving_mean_initializer)
         self.moving_variance = self._add_state(
             "moving_variance", shape, self.moving_variance_initializer
@@ -182,26 +184,29 @@ class MovingStatsNormalization(NormalizationLayer):
             self.moving_stddev = self._add_state("moving_stddev", shape, deviation_initializer)
             self.renorm_mean = self._add_state("renorm_mean", shape, self.moving_mean_initializer)
             self.renorm_stddev = self._add_state("renorm_stddev", shape, deviation_initializer)
-        if self._counting:
-            start = keras.initializers.Constant(self.averaged_batches or 0)
-            self.update_count = self._add_state("update_count", (), start)
+        if self.averaged_batches is not None:
+            start = keras.initializers.Constant(self.averaged_batches)
+            self._batches = self._add_state("update_count", (), start)
+        self._complete(input_shape)
+
+    def _complete(self, input_shape: Any) -> None:
+        """Build what a stock layer lacks."""
+        self._freeze()
+        if self.warmup and self.warmup_state is None:
+            self._warmup = Warmup(tuple(self.moving_mean.shape), self.moving_mean.dtype)
         if isinstance(self.activation, keras.Layer) and not self.activation.built:
             self.activation.build(input_shape)
 
-    def _freeze(self) -> None:
-        for variable in (self.gamma, self.beta):
-            if variable is not None and variable.name in self.frozen_weights:
-                variable.trainable = False
-
-    @keras.Layer.trainable.setter  # type: ignore[untyped-decorator]
-    def trainable(self, value: bool) -> None:
-        keras.Layer.trainable.fset(self, value)
-        self._freeze()
+    @property
+    def warmup_state(self) -> Warmup | None:
+        return getattr(self, "_warmup", None)
 
     @property
-    def _counting(self) -> str | None:
-        """What `update_count` counts, if the layer has one."""
-        return "warmup" if self.warmup else None if self.averaged_batches is None else "batches"
+    def update_count(self) -> keras.Variable | None:
+        """The steps of the warm-up, or -1 once it is off. Or what `averaged_batches` has grown to."""
+        if self.warmup_state is not None:
+            return self.warmup_state.update_count
+        return getattr(self, "_batches", None)
 
     def _add_state(self, name: str, shape: tuple[int, ...], initializer: Any) -> keras.Variable:
         return self.add_weight(
@@ -214,87 +219,105 @@ class MovingStatsNormalization(NormalizationLayer):
             aggregation="only_first_replica",  # Every replica assigns the same value.
         )
 
-    def _state(self) -> list[keras.Variable]:
-        state = [self.moving_mean, self.moving_variance]
-        if self.renorm:
-            state += [self.moving_stddev, self.renorm_mean, self.renorm_stddev]
-        return state if self.update_count is None else [*state, self.update_count]
+    def _state_weights(self) -> dict[str, keras.Variable]:
+        weights = {name: getattr(self, name) for name in _MOVING + _RENORM * self.renorm}
+        return weights if self.averaged_batches is None else weights | {"update_count": self._batches}
 
-    def _read(self, *variables: keras.Variable | None) -> list[Tensor]:
-        """Their values in the working dtype."""
-        dtype = working_dtype(self.compute_dtype)
-        return [None if v is None else tensors.cast(v.value, dtype) for v in variables]
+    def _state(self) -> dict[str, keras.Variable]:
+        state, warmup = self._state_weights(), self.warmup_state
+        if warmup is not None and self.warmup:
+            state["update_count"], state["last_written"] = warmup.update_count, warmup.last_written
+        return state
 
-    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
-        x, reduced = self._floating(inputs), tuple(self._reduction_axes)
-        masks = tensors.aligned_mask(mask, x, reduced)
-        gamma, beta = self._read(self.gamma, self.beta)
-        gamma = ops.ones_like(*self._read(self.moving_mean)) if gamma is None else gamma
-        beta = ops.zeros_like(gamma) if beta is None else beta
-        relu = self.activation is keras.activations.relu
+    def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+        residual = args[2] if len(args) > 2 else kwargs.get("residual")
+        if residual is not None:
+            tensors.check_residual(residual, inputs)
+        return keras.KerasTensor(inputs.shape, self.compute_dtype)
+
+    def call(
+        self,
+        inputs: Tensor,
+        training: bool | None = None,
+        mask: Tensor = None,
+        residual: Tensor = None,
+        inputs_mask: Tensor = None,  # Where Keras puts the input's mask, given a second tensor.
+    ) -> Tensor:
+        mask = inputs_mask if mask is None else mask
+        if backends.current().is_dense(inputs):
+            return self._call_dense(inputs, training, mask, residual)
+        kept = axes.complement(self._reduction_axes, len(inputs.shape))
+        first = 0 if self.virtual_batch_size else min(kept, default=len(inputs.shape))
+        given = {"inputs": inputs, "training": training, "mask": mask, "residual": residual}
+        return backends.current().over_ragged(self._call_dense, given, first)
+
+    def _call_dense(self, inputs: Tensor, training: Any, mask: Tensor, residual: Tensor) -> Tensor:
+        compute_dtype, reduced = self.compute_dtype, self._reduction_axes
+        dtype = working_dtype(compute_dtype)
+        operands = {"x": self._floating(inputs)}
+        for name, weight, absent in ("gamma", self.gamma, 1), ("beta", self.beta, 0):
+            if weight is None:
+                operands[name] = ops.full_like(self.moving_mean.value, absent, dtype)
+            else:
+                operands[name] = tensors.cast(weight.value, dtype)
+        if residual is not None:
+            operands = tensors.with_residual(operands, residual)
+        if mask is not None:
+            propagated = mask is keras_compat.mask_of(inputs)
+            operands["mask"] = tensors.aligned_mask(mask, inputs, reduced, leads=propagated)
+        fused = activations.recognize(self.activation, compute_dtype)
         if training and self.trainable and not self.freeze_statistics:
-            recomputing = backends.current().is_recomputing()
-            normalize = Training(
-                reduced,
-                self.epsilon,
-                relu,
-                self.implementation,
-                self.virtual_batch_size,
-                self.synchronized,
-                self.unbiased_moving_variance,
-                self._renorm_correction(recomputing) if self.renorm else None,
-            )
-            y, measured = normalize(x, gamma, beta, masks)
-            if not recomputing:
-                self._update(x, measured)
+            y = self._train(operands, fused or LINEAR, dtype)
         else:
-            moving = self._read(self.moving_mean, self.moving_variance)
-            operation = Normalize(reduced, self.epsilon, relu)
-            (y,) = backends.choose(self.implementation).run(
-                operation, x, *moving, gamma, beta, *masks
-            )
-        y = tensors.cast(y, self.compute_dtype)
-        return y if relu else self.activation(y)
+            operands["mean"] = tensors.cast(self.moving_mean.value, dtype)
+            operands["variance"] = tensors.cast(self.moving_variance.value, dtype)
+            operation = Normalize(reduced, self.epsilon, fused or LINEAR)
+            y = backends.current().run(operation, operands, self.implementation)["y"]
+        y = tensors.cast(y, compute_dtype)
+        return y if fused else self.activation(y)
 
-    def _renorm_correction(self, recomputing: bool) -> Correction:
-        # Copies, because PyTorch assigns in place.
-        targets = list(map(ops.copy, self._read(self.renorm_mean, self.renorm_stddev)))
-        if backends.current().detects_recomputation():
-            targets = _renorm_targets.get(self, targets) if recomputing else targets
-            _renorm_targets[self] = targets
-        options = {
-            "epsilon": self.epsilon,
-            "clipping": arguments.renorm_clipping(self.renorm_clipping),
-        }
-        return lambda measured, gamma, beta: renormalize(measured, gamma, beta, *targets, **options)  # type: ignore[arg-type]
+    def _train(self, operands: Tensors, activation: Activation, dtype: str) -> Tensor:
+        backend, variables, x = backends.current(), self._state(), operands["x"]
+        state = {name: variable.value for name, variable in variables.items()}
+        options = self._reduction_axes, self.epsilon, activation
+        composite = self.renorm or self.virtual_batch_size or self.unbiased_moving_variance
+        if (
+            not composite
+            and self.averaged_batches is None
+            and isinstance(self.momentum, float)
+            and backend.updates_in_place()
+            and not (self.synchronized and replicas.find(self.synchronized, x))
+            and dtype_of(state["moving_mean"]) == dtype
+        ):
+            operation, rate = BatchNorm(*options), 1 - self.momentum
+            return backend.run_and_update(operation, operands, self.implementation, rate, state)
+        y, measured = Training(
+            *options,
+            self.implementation,
+            self.virtual_batch_size,
+            self.synchronized,
+            self.unbiased_moving_variance,
+            self._renormalize if self.renorm else None,
+        )(operands)
+        if not self.synchronized and (others := replicas.find(False, x)):
+            measured = statistics.average(replicas.of_each(others, measured))
+        state = {name: tensors.cast(value, dtype) for name, value in state.items()}
+        rule = Rule(1.0 - self.momentum, 1.0 - self.renorm_momentum, self.epsilon)
+        for name, value in backend.updated(measured, state, rule).items():
+            variables[name].assign(value)
+        return y
 
-    def _update(self, x: Tensor, measured: Tensor) -> None:
-        others = None if self.synchronized else replicas.find(False)
-        if others is not None:
-            measured = statistics.average(replicas.gather(others, measured, 1))
-        renorm_momentum = self.renorm_momentum if self.renorm else None
-        operation, state = (
-            Update(self.momentum, renorm_momentum, self.epsilon, self._counting),
-            self._state(),
-        )
-        values = backends.choose(self.implementation).update(
-            operation, x, measured, *self._read(*state)
-        )
-        for variable, value in zip(state, values, strict=True):
-            variable.assign(value)
-
-    def _with_counter(
-        self, values: Sequence[Any], variables: Sequence[keras.Variable]
-    ) -> list[Any]:
-        """A stock layer's `values` with a fresh counter in its place among `variables`."""
-        values = list(values)
-        if self.warmup and self.update_count is not None and len(values) == len(variables) - 1:
-            values.insert([v is self.update_count for v in variables].index(True), np.zeros(()))
-        return values
+    def _renormalize(self, measured: Statistics, gamma: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+        variables, dtype = (self.renorm_mean.value, self.renorm_stddev.value), dtype_of(gamma)
+        targets = ops.stack([tensors.cast(variable, dtype) for variable in variables])
+        # A recomputed call must not see the updates since its first run.
+        batch = ops.mean(ops.reshape(ops.stop_gradient(measured.mean), (-1, *targets.shape[1:])), 0)
+        targets = backends.current().as_first_seen(variables[0], batch, targets)
+        options = {"epsilon": self.epsilon, "clipping": arguments.renorm_clipping(self.renorm_clipping)}
+        return renormalize(measured, gamma, beta, targets[0], targets[1], **options)  # type: ignore[arg-type]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Set the weights from this layer's list, or from a stock layer's, which has no counter."""
-        values = [np.asarray(value) for value in self._with_counter(weights, self.weights)]
+        values = [np.asarray(value) for value in weights]
         expected, shapes = [tuple(v.shape) for v in self.weights], [value.shape for value in values]
         if shapes != expected:  # Keras would notice only after assigning some.
             raise ValueError(
@@ -304,11 +327,17 @@ class MovingStatsNormalization(NormalizationLayer):
         super().set_weights(values)
 
     def load_own_variables(self, store: Any) -> None:
-        own = [v for v in (self.gamma, self.beta) if v is not None] + (
-            self._state() if self.built else []
-        )
-        values = self._with_counter([store[str(i)] for i in range(len(store.keys()))], own)
+        if self.warmup_state is None:
+            super().load_own_variables(store)
+            return
+        values = [store[str(i)] for i in range(len(store.keys()))]
+        own = (self.gamma is not None) + (self.beta is not None) + len(self._state_weights())
+        # Format 1 has the warm-up's counter here, as one more entry.
+        has_counter = len(values) == own + 1 and values[-1].shape == ()
+        count = float(np.asarray(values.pop())) if has_counter else 0.0
         super().load_own_variables({str(i): value for i, value in enumerate(values)})
+        moving = (ops.convert_to_numpy(getattr(self, name)) for name in _MOVING)
+        self.warmup_state.resume(count, *moving, 1 - self.momentum)  # Its own group loads next.
 
     def get_config(self) -> dict[str, Any]:
         if isinstance(self.activation, keras.Layer):
@@ -316,3 +345,12 @@ class MovingStatsNormalization(NormalizationLayer):
         else:
             activation = keras.activations.serialize(self.activation)
         return {**super().get_config(), "activation": activation}
+
+
+@keras.saving.register_keras_serializable("keras_norm")
+class BatchNormalization(MovingStatsNormalization):
+    """`MovingStatsNormalization` under the stock layer's name, with the same arguments.
+
+    Keras keys a weights file by the layers' class names, so files pass between this layer and
+    `keras.layers.BatchNormalization` in both directions.
+    """

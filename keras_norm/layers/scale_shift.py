@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_norm import arguments, axes
+from keras_norm import arguments, axes, backends
 from keras_norm.layers.base import NormalizationLayer, weight_objects
 from keras_norm.maths import Tensor, dtype_of
 from keras_norm.maths.reduction import align
@@ -24,8 +24,8 @@ def _setting(name: str, value: Any) -> bool | int | float:
 class ScaleShift(NormalizationLayer):
     """`y = scale * x + shift`, with operands that are learned, fixed or given at call time.
 
-    Integer inputs keep their dtype, and wrap on overflow, if every operand is an integer.
-    Otherwise the output has the compute dtype.
+    The output has the compute dtype. But if every operand is an integer, inputs of int32, of int64
+    and of the layer's own integer `dtype` are computed exactly in theirs, and wrap on overflow.
 
     Args:
         axis: The axes along which a learned scale varies. `()` is a scalar. Never the batch axis.
@@ -35,7 +35,9 @@ class ScaleShift(NormalizationLayer):
         shift_first: Compute `scale * (x + shift)` instead.
         gamma_initializer, gamma_regularizer, gamma_constraint: For the learned scale.
         beta_initializer, beta_regularizer, beta_constraint: For the learned shift.
-        implementation: `"auto"` for the fastest path, or `"portable"` for `keras.ops` alone.
+        keep_integers: Treat 8- and 16-bit integers in that way too, as `ops.scale_shift` does.
+        implementation: `"auto"` for the fastest that can serve each call. `"portable"`, `"numba"`
+            and `"triton"` name one, which raises the reason if it cannot.
 
     Call arguments:
         inputs: A tensor of any rank.
@@ -45,11 +47,11 @@ class ScaleShift(NormalizationLayer):
     Example:
 
     >>> layer = ScaleShift(scale=2, shift=1)
-    >>> keras.ops.convert_to_numpy(layer(np.array([[1, 2]], "uint8")))
-    array([[3, 5]], dtype=uint8)
+    >>> keras.ops.convert_to_numpy(layer(np.array([[1, 200]], "uint8")))
+    array([[  3., 401.]], dtype=float32)
     """
 
-    _plain_config = ("axis", "shift_axis", "scale", "shift", "shift_first")
+    _plain_config = ("axis", "shift_axis", "scale", "shift", "shift_first", "keep_integers")
     _object_config = weight_objects("gamma", "beta")
 
     def __init__(
@@ -66,6 +68,7 @@ class ScaleShift(NormalizationLayer):
         beta_regularizer: Any = None,
         gamma_constraint: Any = None,
         beta_constraint: Any = None,
+        keep_integers: bool = False,
         implementation: str = "auto",
         **kwargs: Any,
     ) -> None:
@@ -74,6 +77,7 @@ class ScaleShift(NormalizationLayer):
         self.shift_axis = self.axis if shift_axis is None else axes.parse("shift_axis", shift_axis)
         self.scale, self.shift = _setting("scale", scale), _setting("shift", shift)
         self.shift_first = arguments.flag("shift_first", shift_first)
+        self.keep_integers = arguments.flag("keep_integers", keep_integers)
         self._set_objects(
             gamma_initializer=gamma_initializer,
             gamma_regularizer=gamma_regularizer,
@@ -127,7 +131,8 @@ class ScaleShift(NormalizationLayer):
             (self.gamma, self._gamma_lacks) if name == "scale" else (self.beta, self._beta_lacks)
         )
         assert weight is not None
-        return align(weight.value, missing)
+        backend_tensor = not tensors.is_symbolic(inputs)
+        return align(weight.value, inputs, missing) if backend_tensor else weight
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and not isinstance(args[0], np.ndarray):
@@ -148,13 +153,28 @@ class ScaleShift(NormalizationLayer):
     def _operands(self, inputs: Tensor, scale: Any, shift: Any) -> tuple[Any, Any, bool]:
         """The scale, the shift, and whether the result stays an integer."""
         scale, shift = self._operand("scale", scale, inputs), self._operand("shift", shift, inputs)
-        return scale, shift, stays_integer(inputs, scale, shift)
+        asked = self.keep_integers or dtype_of(inputs) in ("int32", "int64", self.compute_dtype)
+        return scale, shift, asked and stays_integer(inputs, scale, shift)
 
     def compute_output_spec(self, inputs: Tensor, scale: Any = None, shift: Any = None) -> Any:
         *_, exact = self._operands(inputs, scale, shift)
         return keras.KerasTensor(inputs.shape, dtype_of(inputs) if exact else self.compute_dtype)
 
     def call(self, inputs: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
+        if not backends.current().is_dense(inputs):
+            varying = axes.complement(self._gamma_lacks, len(inputs.shape)) * (self.scale is True)
+            varying += axes.complement(self._beta_lacks, len(inputs.shape)) * (self.shift is True)
+            given, first = {"inputs": inputs, "scale": scale, "shift": shift}, min(varying, default=len(inputs.shape))
+            return backends.current().over_ragged(self._call_dense, given, first)
+        return self._call_dense(inputs, scale, shift)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ScaleShift":
+        # Format 1 has no such entry, and its layers kept every integer dtype.
+        was_saved = "shift_first" in config and "implementation" in config
+        return super().from_config({"keep_integers": was_saved, **config})  # type: ignore[no-any-return]
+
+    def _call_dense(self, inputs: Tensor, scale: Any, shift: Any) -> Tensor:
         scale, shift, exact = self._operands(inputs, scale, shift)
         x = inputs if exact else self._floating(inputs)
         outputs = apply_checked(x, scale, shift, self.shift_first, self.implementation)

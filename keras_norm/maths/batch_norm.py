@@ -46,8 +46,8 @@ def _before_activation(
     return z if residual is None else z + ops.cast(residual, z.dtype), centred, usable
 
 
-def _aligned(affine: Affine, reduced: Axes) -> Affine:
-    return Affine(*[None if part is None else align(part, reduced) for part in affine])
+def _aligned(affine: Affine, x: Tensor, reduced: Axes) -> Affine:
+    return Affine(*[None if part is None else align(part, x, reduced) for part in affine])
 
 
 def cancelling(mean: Tensor, scale: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def normalize(
     elif centring == "if needed":
         centre = ops.where(cancelling(mean, affine.scale, gamma, beta), mean, 0)
         affine = Affine(centre, affine.scale, beta - (mean - centre) * affine.scale)
-    z, _, _ = _before_activation(x, _aligned(affine, reduced), residual, mask)
+    z, _, _ = _before_activation(x, _aligned(affine, x, reduced), residual, mask)
     return {"y": ops.cast(activation.value(z), x.dtype)}
 
 
@@ -98,7 +98,7 @@ def batch_norm(
     """Normalize with the batch's own statistics. Returns those too, without gradients."""
     statistics = measure(x, mask, reduced=reduced)
     centre, scale, shift = standardizing(statistics, gamma, beta, epsilon)
-    affine = Affine(align(centre, reduced), spread(scale, x, reduced), spread(shift, x, reduced))
+    affine = Affine(align(centre, x, reduced), spread(scale, x, reduced), spread(shift, x, reduced))
     z, _, _ = _before_activation(x, affine, residual, mask)
     y = ops.cast(activation.value(z), x.dtype)
     return {"y": y, "statistics": ops.stop_gradient(statistics.stacked())}
@@ -123,7 +123,7 @@ def _through_affine(
     reduced: Axes,
     activation: Activation,
 ) -> _Gradients:
-    affine = _aligned(affine, reduced)
+    affine = _aligned(affine, x, reduced)
     dz = ops.cast(dy, affine.scale.dtype)
     if activation.name == "linear" and mask is None:  # An eager backend would compute z in vain.
         centred, usable = ops.cast(x, dz.dtype) - affine.centre, None
@@ -186,7 +186,7 @@ def batch_norm_gradients(
     share = -affine.scale / ops.maximum(measured.size, 1.0)
     slope = share * dgamma * inverse_deviation
     bias = share * direct.dshift - slope * measured.offset
-    through_statistics = direct.centred * align(slope, reduced) + align(bias, reduced)
+    through_statistics = direct.centred * align(slope, x, reduced) + align(bias, x, reduced)
     dx = ops.cast(direct.dx + _zero_outside(mask, through_statistics), x.dtype)
     return {"dx": dx, "dgamma": dgamma, "dbeta": direct.dshift, **direct.of_residual}
 

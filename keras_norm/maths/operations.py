@@ -81,6 +81,13 @@ class Normalize(Operation):
 
 
 @dataclass(frozen=True)
+class ExportedNormalize(Normalize):
+    """The same in a form that exporters reduce to one product and one sum. It has no kernel."""
+
+    centring: str = "if needed"
+
+
+@dataclass(frozen=True)
 class ScaleAndShift(Operation):
     """Takes `x`, `scale` and `shift`."""
 
@@ -172,3 +179,10 @@ class Step:
             return TensorSpec((len(statistics.Statistics._fields), *kept), working_dtype)
 
         return [spec(name) for name in self.results]
+
+
+def for_export(step: Step) -> Step:
+    """`step` for a graph that may be exported, and is run by its formula alone."""
+    if type(step.operation) is not Normalize or step.is_backward:
+        return step
+    return Step(ExportedNormalize(**step.operation.__dict__), step.inputs)

@@ -1,7 +1,6 @@
 """Sums over the reduced axes that keep their digits, and the broadcast that undoes them."""
 
-import functools
-import sys
+import itertools
 
 import keras
 
@@ -9,19 +8,14 @@ from keras_norm.axes import Axes
 from keras_norm.maths import Tensor, dtype_of, ops
 
 _LONGEST_FLOAT32_SUM = 1024
-
-
-@functools.cache
-def _tensorflow_has_only_cpus() -> bool:
-    devices = sys.modules["tensorflow"].config.list_logical_devices()
-    return all(device.device_type == "CPU" for device in devices)
+_MOST_TENSORFLOW_RUNS = 5  # Of axes that are in turn broadcast and not.
 
 
 def _adds_in_sequence(x: Tensor) -> bool:
     """Whether a sum adds one value after another. Accelerators add in a tree, which is accurate."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
-        return "CPU" in x.device if x.device else _tensorflow_has_only_cpus()
+        return "CPU" in (x.device or keras.distribution.list_devices()[0]).upper()
     return backend == "numpy"
 
 
@@ -49,17 +43,28 @@ def total(x: Tensor, reduced: Axes) -> Tensor:
     return ops.cast(ops.sum(ops.cast(partial, "float64"), reduced), x.dtype)
 
 
-def align(values: Tensor, reduced: Axes) -> Tensor:
-    """Per-feature `values` in a shape that broadcasts against the input."""
-    all_lead = not reduced or reduced[-1] == len(reduced) - 1
-    return values if all_lead else ops.expand_dims(values, reduced)
+def _too_many_runs(x: Tensor, reduced: Axes) -> bool:
+    if len(x.shape) <= _MOST_TENSORFLOW_RUNS or keras.backend.backend() != "tensorflow":
+        return False
+    runs = itertools.groupby(range(len(x.shape)), reduced.__contains__)
+    return len(list(runs)) > _MOST_TENSORFLOW_RUNS
+
+
+def align(values: Tensor, x: Tensor, reduced: Axes) -> Tensor:
+    """`values`, which lack the `reduced` axes of `x`, in a shape that broadcasts against it."""
+    if not reduced or reduced[-1] == len(reduced) - 1:  # They all lead.
+        return values
+    values = ops.expand_dims(values, reduced)
+    for axis in reduced[1:] if _too_many_runs(x, reduced) else ():
+        values = ops.take(values, ops.zeros((ops.shape(x)[axis],), "int32"), axis)
+    return values
 
 
 def spread(values: Tensor, x: Tensor, reduced: Axes) -> Tensor:
     """As `align`, written so that automatic differentiation sums as carefully as `total`."""
     long_axes = _long_axes(x, reduced)
-    if not long_axes:
-        return align(values, reduced)
+    if not long_axes or _too_many_runs(x, reduced):
+        return align(values, x, reduced)
     shape = [1 if a in reduced and a not in long_axes else n for a, n in enumerate(ops.shape(x))]
     wide = ops.cast(ops.expand_dims(values, reduced), "float64")
     return ops.cast(ops.broadcast_to(wide, shape), values.dtype)

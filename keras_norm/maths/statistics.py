@@ -99,7 +99,7 @@ def measure(x: Tensor, mask: Tensor = None, *, reduced: Axes) -> Statistics:
         weights = ops.broadcast_to(ops.cast(mask, dtype), shape)
         size = summed = ops.ones_like(sums) * total(weights, reduced)
     pivot = _rounded(sums / ops.maximum(summed, 1.0))
-    centred = x - align(pivot, reduced)
+    centred = x - align(pivot, x, reduced)
     if mask is not None:
         centred = ops.where(mask, centred, 0)
     offset = total(centred, reduced) / ops.maximum(size, 1.0)

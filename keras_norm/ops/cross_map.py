@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_norm import arguments, axes, backends
-from keras_norm.backends.operations import CrossMapNorm
+from keras_norm.maths.operations import CrossMapNorm
 from keras_norm.maths import Tensor
 from keras_norm.ops import tensors
 
@@ -39,14 +39,26 @@ def cross_map_norm(
 ) -> Tensor:
     """Local response normalization: `x * (k + alpha * window_sum(x**2)) ** -beta`.
 
-    The arguments are those of `keras_norm.CrossMapNormalization`.
+    Args:
+        x: The input, of rank 2 or more.
+        size: The window's length, or how many maps it reaches `(before, after)` its centre.
+        alpha: The weight of the window's sum, 0 or greater. It is not divided by `size`.
+        beta: The exponent.
+        k: The offset, greater than 0.
+        axis: The axis along which the window slides. Several axes give a box window.
+        implementation: `"auto"`, `"portable"`, `"numba"` or `"triton"`.
 
     Returns:
         A tensor with the shape of `x` and its dtype, or Keras's default float for integers.
+
+    Example:
+
+    >>> keras.ops.convert_to_numpy(cross_map_norm([[1.0, 1.0]], 3, alpha=1.5, beta=1))
+    array([[0.25, 0.25]], dtype=float32)
     """
     window = arguments.window(size)
     alpha, beta, k = arguments.cross_map_constants(alpha, beta, k)
-    backend = backends.choose(arguments.implementation(implementation))
+    implementation = arguments.implementation(implementation)
     x = tensors.as_tensor("x", x)
     along, dtype = window_axes(axis, window, x.shape), tensors.float_dtype("x", x)
     if tensors.is_symbolic(x):
@@ -58,4 +70,5 @@ def cross_map_norm(
     lengths = [axes.static_shape(x.shape)[a] for a in along]
     farthest = max(MAX_UNCLIPPED_REACH if n is None else n for n in lengths)
     window = min(window[0], farthest), min(window[1], farthest)
-    return backend.run(CrossMapNorm(along, window, alpha, beta, k), tensors.cast(x, dtype))[0]
+    operation = CrossMapNorm(along, window, alpha, beta, k)
+    return backends.current().run(operation, {"x": tensors.cast(x, dtype)}, implementation)["y"]

@@ -8,7 +8,10 @@ from keras import ops
 
 from keras_norm import backends
 from keras_norm.backends.base import Replicas
-from keras_norm.maths import Tensor, pad
+from keras_norm.arguments import Synchronized
+from keras_norm.maths import Tensor
+from keras_norm.maths.reduction import pad
+from keras_norm.maths.statistics import Statistics, unstack
 
 
 class _Scope(threading.local):
@@ -22,7 +25,16 @@ _scope = _Scope()
 def unreplicated() -> Iterator[None]:
     """Within this context, training calls on this thread exchange nothing with other devices.
 
-    Use it when a process group is open but its processes do not train the same model in step.
+    Use it for a call of a synchronized layer that the other replicas do not make.
+
+    Returns:
+        A context manager.
+
+    Example:
+
+    >>> from keras_norm import MovingStatsNormalization
+    >>> with unreplicated():
+    ...     y = MovingStatsNormalization(synchronized=True)(np.ones((8, 4)), training=True)
     """
     previous, _scope.alone = _scope.alone, True
     try:
@@ -31,8 +43,8 @@ def unreplicated() -> Iterator[None]:
         _scope.alone = previous
 
 
-def find(synchronized: bool) -> Replicas | None:
-    replicas = backends.current().replicas(synchronized)
+def find(synchronized: Synchronized, x: Tensor) -> Replicas | None:
+    replicas = backends.current().replicas(synchronized, x)
     return None if replicas is None or _scope.alone else replicas
 
 
@@ -42,6 +54,11 @@ def gather(replicas: Replicas, values: Tensor, axis: int) -> Tensor:
     shape[axis] = replicas.size
     own = ops.reshape(ops.equal(ops.arange(replicas.size), replicas.rank), shape)
     return replicas.sum(ops.where(own, ops.expand_dims(values, axis), 0))
+
+
+def of_each(replicas: Replicas, own: Statistics) -> Statistics:
+    """Every replica's statistics along a new first axis, by one collective."""
+    return unstack(gather(replicas, own.stacked(), 1))
 
 
 def concatenate(replicas: Replicas, rows: Tensor) -> tuple[Tensor, Tensor]:

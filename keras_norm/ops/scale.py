@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_norm import arguments, axes, backends
-from keras_norm.backends.operations import ScaleShift
+from keras_norm.maths.operations import ScaleAndShift
 from keras_norm.maths import Tensor, dtype_of, working_dtype
 from keras_norm.maths import scale_shift as maths
 from keras_norm.ops import tensors
@@ -72,11 +72,16 @@ def scale_shift(
         scale: A number, a tensor that broadcasts to `x` without enlarging it, or None.
         shift: Likewise.
         shift_first: Whether to add before multiplying.
-        implementation: `"auto"` or `"portable"`.
+        implementation: `"auto"`, `"portable"` or `"numba"`.
 
     Returns:
         A tensor with the shape and dtype of `x`. Integers stay integers, and wrap on overflow, if
         both operands are integers. Otherwise they become Keras's default float.
+
+    Example:
+
+    >>> keras.ops.convert_to_numpy(scale_shift([1.0, 2.0], 2, 1))
+    array([3., 5.], dtype=float32)
     """
     shift_first = arguments.flag("shift_first", shift_first)
     implementation = arguments.implementation(implementation)
@@ -102,6 +107,10 @@ def apply_checked(
     exact = dtype in _EXACT_DTYPES
     dtype = dtype if exact else working_dtype(dtype)
     scale, shift = _in_dtype(scale, dtype), _in_dtype(shift, dtype)
-    if exact or scale is None or shift is None:
-        return maths.scale_shift(x, scale, shift, shift_first=shift_first)
-    return backends.choose(implementation).run(ScaleShift(shift_first), x, scale, shift)[0]
+    if not exact and implementation not in ("auto", "portable"):  # A kernel takes both operands.
+        scale = _in_dtype(1, dtype) if scale is None else scale
+        shift = _in_dtype(0, dtype) if shift is None else shift
+    if implementation in ("auto", "portable") and (exact or scale is None or shift is None):
+        return maths.scale_shift(x, scale, shift, shift_first=shift_first)["y"]
+    inputs = {"x": x, "scale": scale, "shift": shift}
+    return backends.current().run(ScaleAndShift(shift_first), inputs, implementation)["y"]

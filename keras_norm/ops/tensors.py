@@ -6,9 +6,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_norm import axes
+from keras_norm import axes, backends
+from keras_norm.backends.base import not_dense
+from keras_norm.maths.reduction import align
 from keras_norm.arguments import invalid
-from keras_norm.maths import Tensor, dtype_of
+from keras_norm.maths import Tensor, Tensors, dtype_of, working_dtype
 
 
 def is_symbolic(*values: Any) -> bool:
@@ -17,6 +19,8 @@ def is_symbolic(*values: Any) -> bool:
 
 def as_tensor(name: str, value: Any) -> Tensor:
     """A backend or Keras tensor. NumPy's int64 is kept where the backend has it."""
+    if not backends.current().is_dense(value):
+        raise not_dense(name, value)
     if isinstance(value, keras.Variable):
         return ops.convert_to_tensor(value.value)
     if isinstance(value, (list, tuple, int, float)) and not any(
@@ -50,18 +54,42 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return x if dtype_of(x) == dtype else ops.cast(x, dtype)
 
 
-def aligned_mask(mask: Any, x: Tensor, reduced: axes.Axes) -> tuple[Tensor, ...]:
-    """A boolean mask of the rank of `x`, as a tuple that is empty if there is none."""
+def aligned_mask(mask: Any, x: Tensor, reduced: axes.Axes, *, leads: bool = False) -> Tensor:
+    """A boolean mask of the rank of `x`, or None. It `leads` if it is known to fit the first axes."""
     if mask is None:
-        return ()
+        return None
     mask = cast(as_tensor("mask", mask), "bool")
-    present = axes.mask_axes(axes.static_shape(mask.shape), axes.static_shape(x.shape), reduced)
+    shapes = axes.static_shape(mask.shape), axes.static_shape(x.shape)
+    present = tuple(range(len(mask.shape)))
+    if not (leads and axes.broadcasts(shapes[0], shapes[1][: len(present)])):
+        present = axes.mask_axes(*shapes, reduced)
     missing = axes.complement(present, len(x.shape))
-    return (ops.expand_dims(mask, missing) if missing else mask,)
+    mask = align(mask, x, missing)
+    return ops.expand_dims(mask, missing) if len(mask.shape) < len(x.shape) else mask
 
 
-@keras.saving.register_keras_serializable("keras_norm")
-class Call(keras.Operation):
+def check_residual(residual: Tensor, x: Tensor) -> None:
+    own, wanted = axes.static_shape(residual.shape), axes.static_shape(x.shape)
+    if not axes.agree(own, wanted):
+        raise ValueError(
+            "Argument `residual` must have the input's shape: it is not broadcast. Project, pool "
+            f"or broadcast it first. Received: residual shape {own}, input shape {wanted}"
+        )
+    float_dtype("residual", residual)
+
+
+def with_residual(inputs: Tensors, residual: Any) -> Tensors:
+    """`inputs` and the residual, which shares a dtype with `x`: the wider if they differ."""
+    x, residual = inputs["x"], as_tensor("residual", residual)
+    check_residual(residual, x)
+    if None in (*x.shape, *residual.shape):
+        residual = backends.current().with_shape_of(x, residual)
+    dtype = dtype_of(x) if dtype_of(x) == dtype_of(residual) else working_dtype(dtype_of(x))
+    return inputs | {"x": cast(x, dtype), "residual": cast(residual, dtype)}
+
+
+@keras.saving.register_keras_serializable("keras_norm", "Call")
+class FunctionNode(keras.Operation):
     """A call of a function of `keras_norm.ops` in a functional model."""
 
     def __init__(
@@ -88,7 +116,7 @@ class Call(keras.Operation):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Call":
+    def from_config(cls, config: dict[str, Any]) -> "FunctionNode":
         return cls(**keras.saving.deserialize_keras_object(config))
 
 
@@ -107,4 +135,4 @@ def symbolic_call(function: str, outputs: list[tuple[Any, str]], **arguments: An
             tensors[name] = value
         else:
             options[name] = ops.convert_to_numpy(value) if ops.is_tensor(value) else value
-    return Call(function, options, outputs)(**tensors)
+    return FunctionNode(function, options, outputs)(**tensors)

@@ -1,10 +1,9 @@
 """A kernel's call as the text of a StableHLO module, the one form in which TensorFlow takes it."""
 
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
-from keras_norm.backends.operations import Step
+from keras_norm.maths.operations import Step, TensorSpec
 
 _ELEMENTS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "bool": "i1", "int32": "i32"}
 _LENGTH = "tensor<1xi32>"
@@ -21,7 +20,7 @@ def _row_major(tensors: Sequence[tuple[Sequence[Any], str]]) -> str:
 
 
 def custom_call(
-    target: str, settings: Iterable[float], step: Step, args: Sequence[tuple[Sequence[Any], str]]
+    target: str, settings: Iterable[float], step: Step, args: Sequence[TensorSpec]
 ) -> str:
     """`args` are shapes and dtypes. XLA fills in the lengths that are None when it compiles."""
     lines: list[str] = []
@@ -45,12 +44,12 @@ def custom_call(
 
     types, names = [_type(*arg) for arg in args], [f"%a{i}" for i in range(len(args))]
     sized = [
-        SimpleNamespace(
+        TensorSpec(
             shape=[length(i, a) if n is None else n for a, n in enumerate(shape)], dtype=dtype
         )
         for i, (shape, dtype) in enumerate(args)
     ]
-    outputs = step.outputs(sized, "float32")
+    outputs = step.result_specs(dict(zip(step.arguments, sized, strict=True)), "float32")
     shapes = [shape_of(shape) for shape, _ in outputs]
     operands = [*args, *(((len(shape),), "int32") for shape, _ in outputs)]
     results = ", ".join(_type(*output) for output in outputs)

@@ -1,0 +1,74 @@
+"""JAX: the choice between our primitive and the definition, and collectives over named axes."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from keras_norm import arguments
+from keras_norm.backends import select
+from keras_norm.backends.base import Backend, Replicas, request_for
+from keras_norm.backends.jax import compat, primitive
+from keras_norm.maths import Tensor, Tensors, moving_average
+from keras_norm.maths.operations import Operation, Step, for_export
+from keras_norm.maths.statistics import Statistics
+
+_updated = jax.jit(moving_average.updated)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(step: Step, implementation: str, *inputs: Tensor) -> list[Tensor]:
+    # The primitive's types say nothing of meshes.
+    on_a_mesh = not all(jax.typeof(tensor).sharding.mesh.empty for tensor in inputs)
+    if on_a_mesh or implementation in ("portable", "triton", "native"):
+        reason = "the arrays lie on a mesh" if on_a_mesh else None
+        select.choose(implementation, request_for(step, inputs, why_plain=reason))
+        return step.by_formula(*inputs)
+    return primitive.bind(step, implementation, *inputs)  # The device is known only at lowering.
+
+
+def _pooled_axes(synchronized: arguments.Synchronized) -> tuple[Hashable, ...]:
+    """Under `jit` a sharded batch is one array. Only a named axis shows its parts."""
+    sizes = compat.named_axes() if synchronized else {}
+    if isinstance(synchronized, bool) or not sizes:
+        names = tuple(name for name, size in sizes.items() if size > 1)
+        if len(names) > 1:
+            requirement = f"the names of those among the axes {names} that divide the batch"
+            raise arguments.invalid("synchronized", synchronized, requirement)
+        return names
+    names = (synchronized,) if isinstance(synchronized, str) else synchronized
+    if not set(names) <= set(sizes):
+        requirement = f"among the names of the enclosing axes, {tuple(sizes)}"
+        raise arguments.invalid("synchronized", synchronized, requirement)
+    return names
+
+
+class Adapter(Backend):
+    def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
+        step, tensors = Step(operation, tuple(inputs)), list(inputs.values())
+        # Symbolic lengths come from an export, and jax2onnx knows only JAX's own primitives.
+        if not all(isinstance(n, int) for n in inputs["x"].shape) or compat.is_converting_to_onnx():
+            select.choose(implementation, request_for(step, tensors, why_plain="it is exported"))
+            results = for_export(step).by_formula(*tensors)
+        else:
+            results = _run(step, implementation, *tensors)
+        return dict(zip(operation.results, results, strict=True))
+
+    def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
+        return _updated(statistics, state, rule)  # type: ignore[no-any-return]
+
+    def replicas(self, synchronized: arguments.Synchronized, x: Tensor) -> Replicas | None:
+        if not (names := _pooled_axes(synchronized)):
+            return None
+        total = functools.partial(jax.lax.psum, axis_name=names)
+        return Replicas(jax.lax.axis_size(names), jax.lax.axis_index(names), total)
+
+    def is_dense(self, x: Tensor) -> bool:
+        return not hasattr(x, "todense")
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(function)
+
+    def gradients(self, function: Callable[..., Tensor], *args: Any) -> tuple[Any, ...]:
+        return tuple(jax.grad(function, tuple(range(len(args))))(*args))

@@ -1,0 +1,64 @@
+"""The names that PyTorch does not publish. `test_compat.py` checks each."""
+
+import ctypes
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+OPENMP_PARALLEL = ctypes.cast(
+    getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p
+).value
+"""The address by which PyTorch starts its threads, or None."""
+
+copy_each = torch._foreach_copy_
+_PLAIN = torch.Tensor, torch.nn.Parameter
+
+
+def is_differentiated() -> bool:
+    """Whether `torch.func` or forward mode is at work."""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return bool(forward_mode or torch._C._are_functorch_transforms_active())
+
+
+def has_dispatch_mode() -> bool:
+    """Whether a tracer or counter watches each operation, and would miss a kernel's call."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN
+
+
+def kind_of(tensor: Tensor) -> int:
+    """A number that is the same for tensors of one kind of device and representation."""
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """False for batched gradients, which have no storage, and for zeros and negated views."""
+    wrapped = not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor)
+    return not (wrapped or tensor._is_zerotensor() or tensor.is_neg())
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, which stands for the whole batch."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_recomputing() -> bool:
+    """A forward call during a backward pass repeats an earlier one."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def data_parallel_group() -> Any:
+    """That of the enclosing `DistributedDataParallel`, or None."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return None if wrapper is None else wrapper.process_group
+
+
+def constant(value: Any) -> Any:
+    """The present value of a number that `torch.compile` may have made symbolic."""
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
