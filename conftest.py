@@ -9,9 +9,11 @@ import hypothesis
 import keras
 import numpy as np
 import pytest
+from keras_norm.kernels.cpu import dispatch
 
-from keras_norm.backends.operations import LARGER_THRESHOLDS
-from keras_norm.kernels import dispatch
+from keras_norm import arguments
+from keras_norm.backends import select
+from tests.support import entries, forget_choices
 
 hypothesis.settings.register_profile(
     "quick",
@@ -48,7 +50,11 @@ def _defaults(doctest_namespace):
 @pytest.fixture(autouse=True)
 def _kernels_from_the_smallest_size(request):
     """Every kernel serves from 32,768 elements, which keeps float64 references quick."""
-    with mock.patch.dict(LARGER_THRESHOLDS, clear="real_thresholds" not in request.keywords):
+    thresholds = dict(select.OTHER_THRESHOLDS)
+    if "real_thresholds" not in request.keywords:
+        thresholds = {key: min(n, select.SMALLEST_FOR_NUMBA) for key, n in thresholds.items()}
+    forget_choices()
+    with mock.patch.dict(select.OTHER_THRESHOLDS, thresholds):
         yield
 
 
@@ -61,6 +67,18 @@ def kernel_calls():
 
 @pytest.fixture(params=["auto", "portable"])
 def implementation(request):
+    return request.param
+
+
+@pytest.fixture
+def every_name(monkeypatch):
+    """Lets `implementation` name any entry of the table, and not only the public ones."""
+    monkeypatch.setattr(arguments, "IMPLEMENTATIONS", ("auto", *select.IMPLEMENTATIONS))
+
+
+@pytest.fixture(params=entries())
+def entry(request, every_name):
+    """Each entry of the table of implementations that has a place on this backend and device."""
     return request.param
 
 

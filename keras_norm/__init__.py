@@ -1,9 +1,14 @@
 """Normalization layers for Keras 3, on every backend."""
 
 from keras_norm import callbacks, fisher, ops, port
-from keras_norm.saving import custom_objects
-from keras_norm.layers import BatchNormalization, CrossMapNormalization, MovingStatsNormalization, ScaleShift
+from keras_norm.layers import (
+    BatchNormalization,
+    CrossMapNormalization,
+    MovingStatsNormalization,
+    ScaleShift,
+)
 from keras_norm.ops.replicas import unreplicated
+from keras_norm.saving import custom_objects
 from keras_norm.tools import convert, diagnose, fold, recalibrate
 
 __version__ = "0.2.0"

@@ -70,3 +70,20 @@ def directional_derivative(function, x, direction, step=1e-5):
     """Central differences."""
     x, direction = _wide(x, direction)
     return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+
+
+ACTIVATIONS = {
+    "linear": lambda z: z,
+    "relu": lambda z: np.maximum(z, 0),
+    "relu6": lambda z: np.clip(z, 0, 6),
+    "leaky_relu": lambda z: np.where(z > 0, z, 0.2 * z),
+    "silu": lambda z: z * (1 + np.tanh(z / 2)) / 2,
+    "hard_silu": lambda z: z * np.clip(z + 3, 0, 6) / 6,
+    "tanh": np.tanh,
+}
+
+
+def away_from_kinks(dy, z, margin=1e-3):
+    """Where rounding decides the side of a kink, either gradient is right."""
+    distance = np.min([np.abs(z - kink) for kink in (-3, 0, 3, 6)], axis=0)
+    return np.where(distance < margin, 0, dy).astype("float32")

@@ -9,7 +9,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_norm.backends.operations import kernels
+from keras_norm import backends
+from keras_norm.backends import select
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parent.parent
@@ -22,7 +23,19 @@ def array(tensor):
 
 def on_cpu():
     """Kernels serve no other device."""
-    return "cpu" in str(ops.zeros(()).device).lower()
+    return BACKEND in ("numpy", "openvino") or "cpu" in str(ops.zeros(()).device).lower()
+
+
+def entries():
+    on_torch = BACKEND == "torch"
+    has_triton = on_torch and (os.environ.get("TRITON_INTERPRET") == "1" or not on_cpu())
+    present = {"triton": has_triton, "numba": on_cpu(), "native": on_torch}
+    return [name for name in select.IMPLEMENTATIONS if present.get(name, True)]
+
+
+def forget_choices():
+    if BACKEND == "torch":
+        sys.modules["keras_norm.backends.torch.execution"].forget_plans()
 
 
 def dtype_of(tensor):
@@ -40,8 +53,10 @@ def assert_close(actual, expected, tolerance=2e-5):
 def gradients(function, inputs, dy):
     """The gradients of `sum(function(*inputs) * dy)` by each of `inputs`."""
     dy = ops.convert_to_tensor(dy)
-    positions = tuple(range(len(inputs)))
-    return ops.grad(lambda *args: ops.cast(function(*args), dy.dtype) * dy, positions)(*inputs)
+    return backends.current().gradients(
+        lambda *args: ops.sum(ops.cast(function(*args), dy.dtype) * dy),
+        *map(ops.convert_to_tensor, inputs),
+    )
 
 
 def value_and_gradients(function, inputs, dy):

@@ -64,7 +64,12 @@ class Backend:
         return False
 
     def run_and_update(
-        self, operation: Operation, inputs: Tensors, implementation: str, rate: float, state: Tensors
+        self,
+        operation: Operation,
+        inputs: Tensors,
+        implementation: str,
+        rate: float,
+        state: Tensors,
     ) -> Tensor:
         """The `y` of a `BatchNorm`, which also updates the layer's `state` in place."""
         raise NotImplementedError

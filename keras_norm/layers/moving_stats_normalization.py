@@ -221,7 +221,9 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
 
     def _state_weights(self) -> dict[str, keras.Variable]:
         weights = {name: getattr(self, name) for name in _MOVING + _RENORM * self.renorm}
-        return weights if self.averaged_batches is None else weights | {"update_count": self._batches}
+        return (
+            weights if self.averaged_batches is None else weights | {"update_count": self._batches}
+        )
 
     def _state(self) -> dict[str, keras.Variable]:
         state, warmup = self._state_weights(), self.warmup_state
@@ -313,7 +315,10 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         # A recomputed call must not see the updates since its first run.
         batch = ops.mean(ops.reshape(ops.stop_gradient(measured.mean), (-1, *targets.shape[1:])), 0)
         targets = backends.current().as_first_seen(variables[0], batch, targets)
-        options = {"epsilon": self.epsilon, "clipping": arguments.renorm_clipping(self.renorm_clipping)}
+        options = {
+            "epsilon": self.epsilon,
+            "clipping": arguments.renorm_clipping(self.renorm_clipping),
+        }
         return renormalize(measured, gamma, beta, targets[0], targets[1], **options)  # type: ignore[arg-type]
 
     def set_weights(self, weights: Sequence[Any]) -> None:

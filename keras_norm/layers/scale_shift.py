@@ -164,7 +164,10 @@ class ScaleShift(NormalizationLayer):
         if not backends.current().is_dense(inputs):
             varying = axes.complement(self._gamma_lacks, len(inputs.shape)) * (self.scale is True)
             varying += axes.complement(self._beta_lacks, len(inputs.shape)) * (self.shift is True)
-            given, first = {"inputs": inputs, "scale": scale, "shift": shift}, min(varying, default=len(inputs.shape))
+            given, first = (
+                {"inputs": inputs, "scale": scale, "shift": shift},
+                min(varying, default=len(inputs.shape)),
+            )
             return backends.current().over_ragged(self._call_dense, given, first)
         return self._call_dense(inputs, scale, shift)
 

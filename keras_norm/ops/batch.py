@@ -6,9 +6,9 @@ import keras
 from keras import ops
 
 from keras_norm import arguments, axes, backends
-from keras_norm.maths.operations import Normalize
-from keras_norm.maths.activations import LINEAR, Activation
 from keras_norm.maths import Tensor, working_dtype
+from keras_norm.maths.activations import LINEAR, Activation
+from keras_norm.maths.operations import Normalize
 from keras_norm.ops import activations, replicas, tensors
 from keras_norm.ops.training import Training, pooled_statistics
 
@@ -172,7 +172,9 @@ def batch_norm(
     if mask is not None:
         inputs["mask"] = tensors.aligned_mask(mask, x, reduced)
     if mean is None:
-        y, _ = Training(reduced, epsilon, fused or LINEAR, implementation, size, synchronized)(inputs)
+        y, _ = Training(reduced, epsilon, fused or LINEAR, implementation, size, synchronized)(
+            inputs
+        )
     else:
         operation = Normalize(reduced, epsilon, fused or LINEAR)
         y = backends.current().run(operation, inputs, implementation)["y"]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_norm import arguments, axes, backends
-from keras_norm.maths.operations import CrossMapNorm
 from keras_norm.maths import Tensor
+from keras_norm.maths.operations import CrossMapNorm
 from keras_norm.ops import tensors
 
 MAX_UNCLIPPED_REACH = 1 << 16

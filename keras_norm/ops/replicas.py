@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from keras import ops
 
 from keras_norm import backends
-from keras_norm.backends.base import Replicas
 from keras_norm.arguments import Synchronized
+from keras_norm.backends.base import Replicas
 from keras_norm.maths import Tensor
 from keras_norm.maths.reduction import pad
 from keras_norm.maths.statistics import Statistics, unstack

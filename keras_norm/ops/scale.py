@@ -6,9 +6,9 @@ import numpy as np
 from keras import ops
 
 from keras_norm import arguments, axes, backends
-from keras_norm.maths.operations import ScaleAndShift
 from keras_norm.maths import Tensor, dtype_of, working_dtype
 from keras_norm.maths import scale_shift as maths
+from keras_norm.maths.operations import ScaleAndShift
 from keras_norm.ops import tensors
 
 _EXACT_DTYPES = ("uint8", "int8", "int16", "int32", "int64")

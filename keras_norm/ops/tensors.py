@@ -7,10 +7,10 @@ import numpy as np
 from keras import ops
 
 from keras_norm import axes, backends
-from keras_norm.backends.base import not_dense
-from keras_norm.maths.reduction import align
 from keras_norm.arguments import invalid
+from keras_norm.backends.base import not_dense
 from keras_norm.maths import Tensor, Tensors, dtype_of, working_dtype
+from keras_norm.maths.reduction import align
 
 
 def is_symbolic(*values: Any) -> bool:

@@ -28,11 +28,33 @@ class Case:
         )
 
 
+def _before_silu(x):
+    return reference.batch_norm(x, GAMMA, BETA, REDUCED) + 0.5 * np.float64(x)
+
+
+def _silu_slope(z):
+    return (1 + np.exp(-z) * (1 + z)) / (1 + np.exp(-z)) ** 2
+
+
+def _fused_gradient(dz, x):
+    return reference.batch_norm_gradients(dz, x, GAMMA, BETA, REDUCED)[0] + 0.5 * dz
+
+
 _CASES = {
     "batch norm": Case(
         lambda x: ops.batch_norm(x, GAMMA, BETA, mask=MASK),
         lambda x: reference.batch_norm(x, GAMMA, BETA, REDUCED, mask=MASK),
         lambda dy, x: reference.batch_norm_gradients(dy, x, GAMMA, BETA, REDUCED, mask=MASK)[0],
+    ),
+    "fused": Case(
+        lambda x: ops.batch_norm(x, GAMMA, BETA, residual=x * 0.5, activation="silu"),
+        lambda x: reference.ACTIVATIONS["silu"](_before_silu(x)),
+        lambda dy, x: _fused_gradient(dy * _silu_slope(_before_silu(x)), x),
+    ),
+    "residual": Case(
+        lambda x: ops.batch_norm(x, GAMMA, BETA, residual=x * 0.5),
+        _before_silu,
+        _fused_gradient,
     ),
     "cross-map": Case(
         lambda x: ops.cross_map_norm(x, 4, alpha=0.5),

@@ -69,7 +69,7 @@ def test_state_leaves_a_checkpoint_through_stateless_call():
         [v.value for v in vs] for vs in (layer.trainable_variables, layer.non_trainable_variables)
     )
     call = keras.remat(lambda x: layer.stateless_call(weights, state, x, training=True))
-    _, _, (mean, _, count) = jax.vjp(call, X + 1, has_aux=True)
+    _, _, (mean, _, count, _) = jax.vjp(call, X + 1, has_aux=True)
     assert_close(mean, X.mean((0, 1)) + 1)
     assert count == 1
 

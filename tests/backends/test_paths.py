@@ -29,6 +29,7 @@ def test_all_three_layers(rng, kernel_calls, shape, large):
     assert_close(y, reference.cross_map_norm(hidden, *rule) * gamma + beta)
     dhidden = reference.cross_map_norm_gradient(dy * gamma, hidden, *rule)
     assert_close(dx, reference.batch_norm_gradients(dhidden, x, *norm)[0])
-    expected = {"BatchNorm", "CrossMapNorm"} | (set() if BACKEND == "jax" else {"ScaleShift"})
+    expected = {"BatchNorm", "CrossMapNorm"} | (set() if BACKEND == "jax" else {"ScaleAndShift"})
+    always = {"BatchNorm"} if BACKEND == "torch" else set()
     served = {step.operation for step in kernel_calls() if step.is_backward}
-    assert served == (expected if large and on_cpu() else set())
+    assert served == ((expected if large else always) if on_cpu() else set())

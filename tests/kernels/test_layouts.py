@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-
 from keras_norm.backends.operations import (
     BatchNorm,
     CrossMapNorm,
@@ -14,6 +13,7 @@ from keras_norm.backends.operations import (
     Step,
     Update,
 )
+
 from tests import reference
 from tests.support import assert_close, normal, run_kernel
 

@@ -35,7 +35,7 @@ def three_layers(**options):
 
 
 def truth(layers, x, training=False):
-    gamma, beta, *moving, _ = map(array, layers[0].weights)
+    gamma, beta, *moving = map(array, layers[0].weights)
     reduced, statistics = tuple(range(x.ndim - 1)), None if training else moving
     y = reference.batch_norm(x, gamma, beta, reduced, relu=True, statistics=statistics)
     y = reference.cross_map_norm(y, (1, 2), 0.5, 0.75, 1, [x.ndim - 1])

@@ -1,3 +1,4 @@
+import copy
 import inspect
 import itertools
 
@@ -19,6 +20,7 @@ def assert_same_weights(layer, expected):
 
 def test_arguments_are_stock_keras_first():
     stock = list(inspect.signature(Stock.__init__).parameters.values())[:-1]
+    stock = stock if hasattr(Stock(), "renorm") else stock[:-1]
     ours = inspect.signature(MovingStatsNormalization.__init__).parameters.values()
     assert [(p.name, p.default) for p in ours][: len(stock)] == [(p.name, p.default) for p in stock]
 
@@ -38,6 +40,8 @@ def test_arguments_are_stock_keras_first():
     ],
 )
 def test_without_warmup_it_is_the_stock_layer(rng, options):
+    if "renorm" in options and not hasattr(Stock(), "renorm"):
+        pytest.skip("this Keras has no renorm")
     stock, ours = Stock(**options), MovingStatsNormalization(**options, warmup=False)
     for _ in range(3):
         x, dy = normal(rng, (6, 5, 4), (6, 5, 4))
@@ -64,6 +68,7 @@ OPTIONS = {
     "unbiased": {"unbiased_moving_variance": True},
     "frozen": {"freeze_statistics": True},
     "relu": {"activation": "relu"},
+    "residual": {},
     "no warmup": {"warmup": False},
     "no affine": {"center": False, "scale": False},
 }
@@ -77,8 +82,15 @@ class Float64Layer:
         self.reduced = (0, 2) if "axes" in chosen else (0, 1, 2)
         self.state = [np.full(gamma.shape, value) for value in (0.0, 1.0, 1.0, 0.0, 1.0)]
 
-    def __call__(self, x, dy, mask):
-        options = {"relu": "relu" in self.chosen}
+    def __call__(self, x, dy, mask, residual):
+        """The output, and the gradients of x and of the residual."""
+        z = copy.deepcopy(self).norm(x, dy, mask)[0] + residual
+        relu = "relu" in self.chosen
+        dz = dy * (z > 0) if relu else dy
+        return np.maximum(z, 0) if relu else z, self.norm(x, dz, mask)[1], dz
+
+    def norm(self, x, dy, mask):
+        options = {}
         if "frozen" in self.chosen:
             y = reference.batch_norm(
                 x,
@@ -86,9 +98,7 @@ class Float64Layer:
                 self.beta,
                 self.reduced,
                 statistics=(np.zeros_like(self.gamma), np.ones_like(self.gamma)),
-                **options,
             )
-            dy = dy * (y > 0) if options["relu"] else dy
             return y, dy * np.expand_dims(self.gamma, self.reduced) / np.sqrt(1.001)
         ys, dxs, moments = [], [], []
         for group in reference.ghost_batches(len(x), 3 if "ghost" in self.chosen else len(x)):
@@ -140,20 +150,24 @@ def check_options(rng, chosen, shape, implementation):
         layer.beta.assign(beta)
     truth = Float64Layer(chosen, gamma, beta)
     for _ in range(2):
-        x, dy = normal(rng, shape, shape)
-        x = x * 2 + 1
+        x, dy, residual = normal(rng, shape, shape, shape)
+        x, residual = x * 2 + 1, residual * ("residual" in chosen)
         mask = rng.random(shape[:3]) < 0.8 if "mask" in chosen else None
+
+        def call(x, residual=None, mask=mask):
+            return layer(x, training=True, mask=mask, residual=residual)
+
+        inputs = [x, residual] if "residual" in chosen else [x]
         with keras.StatelessScope():
-            y = array(layer(x, training=True, mask=mask))
+            y = array(call(*inputs))
         dy = np.where((y != 0) & (abs(y) < 1e-4), 0, dy)  # Too near the ReLU's kink to call.
         with keras.StatelessScope():
-            (dx,) = gradients(lambda x, mask=mask: layer(x, training=True, mask=mask), [x], dy)
-        layer(x, training=True, mask=mask)
+            found = gradients(call, inputs, dy)
+        call(*inputs)
         full_mask = np.ones((*shape[:3], 1), bool) if mask is None else mask[..., None]
-        expected_y, expected_dx = truth(x, dy, full_mask)
-        assert_close(y, expected_y)
-        assert_close(dx, expected_dx)
-    state = [w for w in layer.non_trainable_weights if w is not layer.update_count]
+        for actual, expected in zip((y, *found), truth(x, dy, full_mask, residual), strict=False):
+            assert_close(actual, expected)
+    state = layer.non_trainable_weights
     assert len(state) == (5 if "renorm" in chosen else 2)
     for actual, expected in zip(state, truth.state, strict=False):
         assert_close(actual, expected)
@@ -174,7 +188,7 @@ def test_weights_have_the_kept_dimensions_in_order():
     layer = MovingStatsNormalization(reduce_axes=(0, 2), renorm=True)
     layer.build((None, 3, None, 5))
     names = "gamma beta moving_mean moving_variance moving_stddev renorm_mean renorm_stddev"
-    expected = [(name, (3, 5)) for name in names.split()] + [("update_count", ())]
+    expected = [(name, (3, 5)) for name in names.split()]
     assert [(w.name, tuple(w.shape)) for w in layer.weights] == expected
 
 
@@ -209,7 +223,7 @@ def test_warmup_never_wipes_statistics(source):
 def test_frozen_layers_use_and_keep_the_moving_values(rng, options):
     x, layer = normal(rng, (8, 3)) + 5, MovingStatsNormalization(**options)
     assert_close(layer(x, training=True), x / np.sqrt(1.001))
-    assert_same_weights(layer, [np.ones(3), np.zeros(3), np.zeros(3), np.ones(3), 0])
+    assert_same_weights(layer, [np.ones(3), np.zeros(3), np.zeros(3), np.ones(3)])
     assert len(layer.trainable_weights) == (2 if layer.trainable else 0)
 
 

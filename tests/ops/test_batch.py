@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from keras_norm import ops
 from tests import reference
-from tests.support import array, assert_close, normal, on_cpu, value_and_gradients
+from tests.support import BACKEND, array, assert_close, normal, on_cpu, value_and_gradients
 
 CASES = {
     "small": ((6, 5, 4, 3), (3,)),
@@ -51,7 +51,7 @@ def test_training_matches_float64(rng, kernel_calls, implementation, case, relu,
     expected = reference.batch_norm_gradients(dy, x, gamma, beta, reduced, mask=mask, relu=relu)
     for actual, wanted in zip(gradients, expected, strict=True):
         assert_close(actual, wanted)
-    fast = implementation == "auto" and case != "small" and on_cpu()
+    fast = implementation == "auto" and (case != "small" or BACKEND == "torch") and on_cpu()
     assert {step.is_backward for step in kernel_calls()} == ({False, True} if fast else set())
 
 

@@ -1,6 +1,6 @@
 """Saves a model that uses every layer and option, with what it should do next.
 
-    KERAS_BACKEND=jax python -m tests.saved_models.make tests/saved_models/format_1
+    KERAS_BACKEND=jax python -m tests.saved_models.make tests/saved_models/format_2
 
 Committed files are never regenerated: they stand for the models that users have saved.
 """
@@ -11,11 +11,17 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift, ops
+from keras_norm import (
+    BatchNormalization,
+    CrossMapNormalization,
+    MovingStatsNormalization,
+    ScaleShift,
+    ops,
+)
 from tests.support import BACKEND
 
 
-def build():
+def build(version=2):
     inputs = keras.Input((None, 3, 4))
     condition = keras.Input((1, 1, 4))
     l2, random = keras.regularizers.L2(0.01), keras.initializers.RandomUniform(0.5, 1.5, seed=0)
@@ -71,6 +77,10 @@ def build():
     x = inputs
     for layer in layers:
         x = layer(x)
+    if version > 1:
+        x = BatchNormalization(activation=keras.layers.LeakyReLU(0.1))(x, residual=inputs)
+        x = MovingStatsNormalization(synchronized=("batch",), activation="silu")(x)
+        x = ops.batch_norm(ScaleShift(keep_integers=True)(x), residual=inputs, activation="relu6")
     x = ScaleShift(scale=False, shift=False)(x, scale=condition)
     x = ops.scale_shift(ops.cross_map_norm(x, 2), np.arange(4.0), ops.moments(ops.batch_norm(x))[1])
     return keras.Model([inputs, condition], x)
@@ -85,10 +95,11 @@ def batch(step):
 
 
 def carry_on(model):
-    """A prediction, then the weights after one more step."""
+    """A prediction, then each layer's weights and any warm-up's counter after one more step."""
     prediction = model.predict_on_batch(batch(2)[0])
     model.train_on_batch(*batch(2))
-    return [prediction, *model.get_weights()]
+    variables = [v for v in model.variables if v.name != "last_written"]
+    return [prediction, *map(keras.ops.convert_to_numpy, variables)]
 
 
 def save(folder):

@@ -115,7 +115,9 @@ class Adapter(Backend):
         execute: Execute = _by_formula
         if chosen == "numba":
             execute = functools.partial(kernel_calls.call, implementation=implementation)
-        if chosen == "portable" or (chosen == "closed_form" and operation.elementwise and exportable):
+        if chosen == "portable" or (
+            chosen == "closed_form" and operation.elementwise and exportable
+        ):
             results = (for_export(step) if exportable else step).by_formula(*tensors)
         elif step.differentiable and not (eager and not compat.could_possibly_record()):
             results = _with_gradient(step, execute, inputs)

@@ -92,7 +92,12 @@ class Adapter(Backend):
         )
 
     def run_and_update(
-        self, operation: Operation, inputs: Tensors, implementation: str, rate: float, state: Tensors
+        self,
+        operation: Operation,
+        inputs: Tensors,
+        implementation: str,
+        rate: float,
+        state: Tensors,
     ) -> Tensor:
         step = Step(operation, tuple(inputs), False, rate, tuple(state))
         return _run_eagerly(step, _on_one_device(inputs), state, implementation)[0]  # type: ignore[no-any-return]
