@@ -9,10 +9,10 @@ import hypothesis
 import keras
 import numpy as np
 import pytest
-from keras_norm.kernels.cpu import dispatch
 
 from keras_norm import arguments
 from keras_norm.backends import select
+from keras_norm.kernels.cpu import dispatch
 from tests.support import entries, forget_choices
 
 hypothesis.settings.register_profile(

@@ -31,6 +31,6 @@ def custom_objects(*, torch_optimizers: bool = False) -> dict[str, type]:
     """
     short = {name.partition(">")[2]: cls for name, cls in _REGISTERED.items()}
     found = _REGISTERED | {k: cls for k, cls in short.items() if not hasattr(keras.layers, k)}
-    if arguments.flag("torch_optimizers", torch_optimizers) and keras.backend.backend() != "torch":
+    if arguments.flag("torch_optimizers", torch_optimizers):
         found |= {name: getattr(keras.optimizers, name) for name in _TORCH_OPTIMIZERS.split()}
     return found

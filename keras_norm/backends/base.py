@@ -90,7 +90,7 @@ class Backend:
         return None
 
     def with_shape_of(self, x: Tensor, other: Tensor) -> Tensor:
-        """`other`, which fails as it runs if a length that is unknown now differs from that of `x`."""
+        """`other`, checked as it runs against the lengths of `x` that are unknown now."""
         return other
 
     def is_dense(self, x: Tensor) -> bool:

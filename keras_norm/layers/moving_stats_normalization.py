@@ -203,7 +203,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
 
     @property
     def update_count(self) -> keras.Variable | None:
-        """The steps of the warm-up, or -1 once it is off. Or what `averaged_batches` has grown to."""
+        """The warm-up's steps, or -1 once it is off. Or what `averaged_batches` has grown to."""
         if self.warmup_state is not None:
             return self.warmup_state.update_count
         return getattr(self, "_batches", None)

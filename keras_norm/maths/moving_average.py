@@ -48,8 +48,8 @@ def _warm_up(state: Tensors, rate: Tensor, valid: Tensor) -> tuple[Tensor, Tenso
 def updated(statistics: Statistics, state: Tensors, rule: Rule) -> Tensors:
     """The next `state`, whose keys are the names of the layer's variables.
 
-    With `last_written`, `update_count` counts the steps of a warm-up. Without it, that is the number
-    of batches which the statistics are worth. A `statistics.size` of None stands for more than 0.
+    With `last_written`, `update_count` counts the steps of a warm-up. Without it, that is the
+    number of batches which the statistics are worth. A size of None stands for more than 0.
     """
     # A mean that is not finite makes the variance NaN, and NaN fails the comparison.
     valid = statistics.variance >= 0

@@ -9,9 +9,10 @@ import numpy as np
 from keras import ops
 
 from keras_norm import arguments
-from keras_norm.layers import MovingStatsNormalization
+from keras_norm.layers import BatchNormalization, MovingStatsNormalization
+from keras_norm.layers.warmup import Warmup
 
-NORMS = (keras.layers.BatchNormalization, MovingStatsNormalization)
+NORMS = (keras.layers.BatchNormalization, MovingStatsNormalization, BatchNormalization)
 # The methods through which a subclass can change what a norm, dense layer or convolution computes.
 _COMPUTATION = ("call", "kernel", "convolution_op")
 
@@ -32,7 +33,7 @@ def layer_paths(model: keras.Layer) -> dict[keras.Layer, str]:
 
     def visit(parent: keras.Layer, prefix: str) -> None:
         for layer in parent._layers:
-            if layer not in paths:
+            if layer not in paths and not isinstance(layer, Warmup):
                 paths[layer] = prefix + layer.name
                 visit(layer, f"{paths[layer]}/")
 

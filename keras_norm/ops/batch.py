@@ -124,7 +124,7 @@ def batch_norm(
     epsilon = arguments.non_negative("epsilon", epsilon)
     synchronized = arguments.synchronized(synchronized)
     implementation = arguments.implementation(implementation)
-    if isinstance(activation, tuple):  # A node of a functional model keeps it in this form.
+    if isinstance(activation, list):  # A node of a functional model keeps it in this form.
         fused: Activation | None = Activation(*activation)
     else:
         activation = keras.activations.get(activation)
@@ -154,7 +154,7 @@ def batch_norm(
             **given_vectors,
             reduce_axes=reduced,
             epsilon=epsilon,
-            activation=fused and tuple(fused),
+            activation=fused and list(fused),
             virtual_batch_size=size,
             synchronized=synchronized,
             implementation=implementation,

@@ -55,7 +55,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 
 
 def aligned_mask(mask: Any, x: Tensor, reduced: axes.Axes, *, leads: bool = False) -> Tensor:
-    """A boolean mask of the rank of `x`, or None. It `leads` if it is known to fit the first axes."""
+    """A boolean mask of the rank of `x`, or None. `leads` prefers the first axes."""
     if mask is None:
         return None
     mask = cast(as_tensor("mask", mask), "bool")

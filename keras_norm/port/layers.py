@@ -106,6 +106,7 @@ class StridedGhostNormalization(MovingStatsNormalization):
         grouped = ops.logical_and(index < groups * size, groups > 1)
         order = ops.where(grouped, index % size * groups + index // size, index)
         inverse = ops.where(grouped, index % groups * size + index // groups, index)
-        for aligned in tensors.aligned_mask(mask, inputs, tuple(self._reduction_axes)):
+        if mask is not None:
+            aligned = tensors.aligned_mask(mask, inputs, self._reduction_axes)
             mask = ops.take(aligned, order % ops.shape(aligned)[0], axis=0)
         return ops.take(super().call(ops.take(inputs, order, axis=0), training, mask), inverse, 0)

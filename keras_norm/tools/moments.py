@@ -20,16 +20,16 @@ from keras_norm.ops import tensors
 def _compiled(reduced: Axes, rank: int) -> Callable[..., Tensor]:
     """There is one for each `rank`, because TensorFlow must not generalize over it."""
 
-    def function(x: Tensor, *masks: Tensor) -> Tensor:
+    def function(x: Tensor, mask: Tensor) -> Tensor:
         x = ops.cast(x, working_dtype(dtype_of(x)))
         # Value by value, so that the result does not depend on how the data is batched.
         usable = ops.isfinite(x)
         bad = ops.logical_not(usable)
-        for mask in masks:
+        if mask is not None:
             usable, bad = ops.logical_and(usable, mask), ops.logical_and(bad, mask)
         skipped = total(ops.cast(bad, x.dtype), reduced)
         measured = statistics.measure(x, usable, reduced=reduced)
-        return ops.stack([*(measured[row] for row in range(4)), skipped])
+        return ops.stack([*measured, skipped])
 
     return backends.current().compile(function)
 
@@ -39,7 +39,7 @@ def measure(x: Tensor, mask: Tensor, reduced: Axes) -> Tensor:
     if hasattr(x, "to_tensor"):  # A ragged tensor's padding does not count.
         mask, x = ops.cast(ops.ones_like(x), "bool").to_tensor(), x.to_tensor()
     x = ops.convert_to_tensor(x, sparse=False)
-    return _compiled(reduced, len(x.shape))(x, *tensors.aligned_mask(mask, x, reduced))
+    return _compiled(reduced, len(x.shape))(x, tensors.aligned_mask(mask, x, reduced))
 
 
 class Moments(NamedTuple):

@@ -272,7 +272,7 @@ def test_sparse_tensors_are_refused(layer):
             if BACKEND == "torch"
             else __import__(BACKEND).sparse.from_dense(dense)
         )
-    with pytest.raises(ValueError, match="must be dense.*sparse"):
+    with pytest.raises(ValueError, match=r"must be dense.*sparse"):
         (layer() if layer else keras_norm.ops.batch_norm)(x)
 
 

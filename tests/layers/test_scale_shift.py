@@ -72,7 +72,10 @@ def test_a_learned_operand_takes_no_tensor():
 @pytest.mark.parametrize(
     ("options", "dtype", "expected"),
     [
-        ({"scale": 2, "shift": -1}, "uint8", 143),
+        ({"scale": 2, "shift": -255}, "float32", 145),
+        ({"scale": 2, "shift": -1}, "float32", 399),
+        ({"scale": 2, "shift": -1, "dtype": "uint8"}, "uint8", 143),
+        ({"scale": 2, "shift": -1, "keep_integers": True}, "uint8", 143),
         ({"scale": 2.0, "shift": -1}, "float32", 399),
         ({"shift": 1}, "float32", 201),
     ],

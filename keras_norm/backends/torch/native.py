@@ -19,6 +19,7 @@ from keras_norm.maths.reduction import align
 from keras_norm.maths.statistics import Statistics
 
 _SAMPLES = 32
+_LONGEST_FLOAT32_SUM = 256
 _aten = torch.ops.aten
 
 # One operation for each, where the closed forms take several. Others use those.
@@ -57,10 +58,14 @@ def _pivot(x: Tensor) -> Tensor:
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    if x.device.type in ("cpu", "cuda"):
+    # On a CPU the quicker of the two adds in sequence, and drops small terms behind an outlier.
+    exact_enough = x.itemsize == 2 or x.numel() <= _LONGEST_FLOAT32_SUM * x.shape[1]
+    if x.is_cuda or (x.is_cpu and exact_enough):
         # Given no running statistics, the CPU would round those of 16-bit inputs to 16 bits.
-        spare = x.new_zeros(x.shape[1], dtype=torch.float32) if x.itemsize == 2 else None
-        mean, variance = torch.batch_norm_update_stats(x, spare, spare, 0.0)
+        unused = (
+            x.new_zeros((2, x.shape[1]), dtype=torch.float32) if x.itemsize == 2 else [None] * 2
+        )
+        mean, variance = torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
     else:
         wide = x.float() if x.itemsize == 2 else x
         variance, mean = torch.var_mean(wide, (0, *range(2, x.ndim)), correction=0)
