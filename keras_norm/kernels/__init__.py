@@ -1,1 +1,1 @@
-"""Compiled CPU loops, and the native entries by which the frameworks call them. Needs Numba."""
+"""Compiled implementations of the operations in `maths`."""

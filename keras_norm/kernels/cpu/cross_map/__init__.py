@@ -1,0 +1,1 @@
+"""The kernel of cross-map normalization."""

@@ -1,0 +1,32 @@
+"""Scratch memory, and huge pages for outputs."""
+
+import ctypes
+import mmap
+import os
+
+from numba import types
+
+from keras_norm.kernels.cpu.runtime import native
+from keras_norm.kernels.cpu.runtime.compiler import subroutine
+
+_PAGE, _HUGE_PAGE = mmap.PAGESIZE, 1 << 21
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", 0)
+
+allocate = native.external("PyMem_RawMalloc", types.int64, types.int64)
+free = native.external("PyMem_RawFree", types.void, types.int64)
+fill = native.external("memset", types.int64, types.int64, types.intc, types.int64)
+
+_MADVISE, _madvise = native.shared("madvise", native.structure(function=native.ADDRESS))
+if _ADVICE and os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0":
+    _MADVISE["function"] = native.address_of(ctypes.CDLL(None).madvise)
+
+
+@subroutine
+def prepare_output(address: int, size: int) -> None:
+    """Ask for huge pages, on only those pages that lie wholly within the `size` bytes.
+
+    Fresh memory otherwise faults in 4 kB at a time, which takes longer than the kernel.
+    """
+    madvise, start = native.words(_madvise())[0], (address + _PAGE - 1) & -_PAGE
+    if madvise != 0 and address != 0 and size >= 2 * _HUGE_PAGE:
+        native.call(madvise, (start, (address + size - start) & -_PAGE, _ADVICE))
