@@ -88,7 +88,9 @@ def run_python(*arguments, cwd=ROOT, **environment):
 
 def run_kernel(step, args, outputs, threads=1):
     """On NumPy arrays, and on as many `threads` as their size allows, whatever the machine."""
-    settings = step.kernel_settings([a.dtype.name for a in args])
-    settings[kernels("calls").THREADS] = threads
+    from keras_norm.kernels.cpu import dispatch  # Some tests import this module without Numba.
+
+    settings = dispatch.settings(step, args[0].dtype.name)
+    settings[dispatch.SETTINGS.names.index("threads")] = threads
     arrays = [np.asarray(a, order="C") for a in args] + outputs
-    kernels("dispatch").run(settings.tobytes(), [(a.ctypes.data, a.shape) for a in arrays])
+    dispatch.bind(settings, [a.shape for a in arrays])(*[a.ctypes.data for a in arrays])
