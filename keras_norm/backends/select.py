@@ -37,6 +37,7 @@ class Request(NamedTuple):
         compiled: Whether a compiler will fuse plain operations with their neighbours.
         why_plain: Why the framework must see and differentiate plain operations, if it must.
         why_no_kernel: Why the framework cannot hand these tensors to a kernel, if it cannot.
+        connect: Registers the CPU kernels with the framework, or says why it cannot. It is slow.
     """
 
     step: Step
@@ -46,6 +47,7 @@ class Request(NamedTuple):
     compiled: bool = False
     why_plain: str | None = None
     why_no_kernel: str | None = None
+    connect: Callable[[], str | None] | None = None
 
 
 class Implementation(NamedTuple):
@@ -89,18 +91,20 @@ def _why_not_numba(request: Request) -> str | None:
         or request.why_no_kernel
         or cpu.why_not(request.step, request.shapes, request.dtypes)
         or why_numba_is_unavailable()
+        or (request.connect and _warned(request.connect()))
     )
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"keras_norm goes on without its CPU kernels: {reason}", stacklevel=2)
+def _warned(reason: str | None) -> str | None:
+    """The reason, after one warning of it."""
+    if reason:
+        warnings.warn(f"keras_norm goes on without its CPU kernels: {reason}", stacklevel=2)
+    return reason
 
 
 def why_numba_is_unavailable() -> str | None:
-    if reason := cpu.why_unavailable():
-        _warn_once(reason)
-    return reason
+    return _warned(cpu.why_unavailable())
 
 
 def _numba_pays(request: Request) -> bool:

@@ -82,11 +82,19 @@ def _stock_axis(layer: keras.Layer) -> int | None:
     return kept[0] if kept is not None and len(kept) == 1 else None
 
 
+def _stock_synchronizes() -> bool:
+    """From Keras 3.16 the stock layer refuses the option on all backends but TensorFlow."""
+    try:
+        return bool(_Stock(synchronized=True, name="trial").synchronized)
+    except ValueError:
+        return False
+
+
 def why_not_stock(layer: keras.Layer) -> str | None:
     """The settings of our layer, other than its activation, that a stock layer cannot express."""
     names = ["unbiased_moving_variance", "virtual_batch_size", "frozen_weights"]
     names += ["renorm"] * ("renorm" in _OURS_ALONE)
-    names += ["synchronized"] * (keras.backend.backend() != "tensorflow")
+    names += ["synchronized"] * (layer.synchronized is not True or not _stock_synchronizes())
     names += ["freeze_statistics"] * bool(layer.trainable)
     found = [name for name in names if getattr(layer, name)]
     found += ["averaged_batches"] * (layer.averaged_batches is not None)

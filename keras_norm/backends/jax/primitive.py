@@ -108,15 +108,24 @@ def _batch(arguments: Any, axes: Any, *, step: Step, implementation: str) -> tup
 
 
 @once
-def _target() -> str:
+def _connect() -> str | None:
     bridge = cpu_kernels("runtime.xla_bridge")
-    jax.ffi.register_ffi_target(bridge.TARGET, jax.ffi.pycapsule(bridge.handler()), "cpu")
-    return str(bridge.TARGET)
+    version = bridge.version_of_headers(jax.ffi.include_dir())
+    if reason := bridge.why_not(version):
+        return str(reason)
+    try:
+        jax.ffi.register_ffi_target(
+            bridge.TARGET, jax.ffi.pycapsule(bridge.handler(version)), "cpu"
+        )
+    except jax.errors.JaxRuntimeError as error:  # XLA drops an old version after a year.
+        return f"XLA refuses them ({error})"
+    return None
 
 
 def _by_kernel(*arguments: Tensor, step: Step) -> Any:
     settings = cpu_kernels("dispatch").settings(step, arguments[0].dtype.name)
-    call = jax.ffi.ffi_call(_target(), _result_types(*arguments, step=step))
+    target = cpu_kernels("runtime.xla_bridge").TARGET
+    call = jax.ffi.ffi_call(target, _result_types(*arguments, step=step))
     return call(*arguments, settings=settings)
 
 
@@ -134,7 +143,7 @@ def _lower(context: Any, *arguments: Any, step: Step, implementation: str) -> An
         reason = "the program spans several devices"
     device = " and ".join(compat.lowering_platforms(context))
     request = request_for(
-        step, context.avals_in, device=device, compiled=True, why_no_kernel=reason
+        step, context.avals_in, device=device, compiled=True, why_no_kernel=reason, connect=_connect
     )
     function = _by_kernel if select.choose(implementation, request) == "numba" else _by_formula
     return mlir.lower_fun(function)(context, *arguments, step=step)

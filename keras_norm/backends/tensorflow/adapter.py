@@ -109,6 +109,7 @@ class Adapter(Backend):
             compiled=compat.under_xla(),
             why_plain="forward mode differentiates it" if forward_mode else None,
             why_no_kernel=kernel_calls.why_not(),
+            connect=kernel_calls.connect,
         )
         chosen, eager = select.choose(implementation, request), tf.executing_eagerly()
         exportable = not (eager or placement.stays_on_this_cpu())

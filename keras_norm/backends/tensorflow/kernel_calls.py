@@ -33,10 +33,19 @@ def _xla_target() -> str | None:
     return cpu_kernels("runtime.xla_bridge").register(compat.LIBRARY)  # type: ignore[no-any-return]
 
 
+@once
+def _why_no_operation() -> str | None:
+    return cpu_kernels("runtime.tensorflow_bridge").why_not(compat.LIBRARY)  # type: ignore[no-any-return]
+
+
+def connect() -> str | None:
+    if compat.under_xla():
+        return None if _xla_target() else "this TensorFlow's XLA does not take foreign functions"
+    return _why_no_operation()
+
+
 def why_not() -> str | None:
     """Why the call in hand cannot reach a kernel, whatever its tensors."""
-    if not hasattr(compat.LIBRARY, "TF_NewKernelBuilder"):
-        return "this TensorFlow hides its interface for plug-ins"
     if placement.has_remote_devices():
         return "a remote worker may run it, and would not know the operation"
     if compat.under_xla() and not placement.stays_on_this_cpu():
