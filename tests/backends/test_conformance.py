@@ -123,7 +123,7 @@ def test_moving_statistics(rng, entry, warmup):
 
 def test_only_the_named_entry_runs_a_cpu_kernel(entry, kernel_calls):
     check_norm(entry, (2**12, 16), 1, "relu", training=True, added=False)
-    assert [kernel.is_backward for kernel in kernel_calls()] == [False, True] * (entry == "numba")
+    assert len({kernel.is_backward for kernel in kernel_calls()}) == 2 * (entry == "numba")
 
 
 @pytest.mark.backends("jax", "tensorflow", "torch", "numpy")

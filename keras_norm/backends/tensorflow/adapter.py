@@ -139,7 +139,7 @@ class Adapter(Backend):
     def as_first_seen(self, variable: Tensor, batch: Tensor, values: Tensor) -> Tensor:
         # A graph's tensors are of no use outside it, and must not outlive it.
         graph = compat.outermost_graph()
-        histories = vars(variable if graph is None else graph).setdefault("_keras_norm_seen", {})
+        histories = compat.owned_by(variable if graph is None else graph)
         history = histories.setdefault(id(variable), recomputation.new_history())
         return recomputation.recall(history, batch, values, compat.is_recomputing())
 

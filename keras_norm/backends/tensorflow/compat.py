@@ -1,6 +1,7 @@
 """The names that TensorFlow and its Keras trainer do not publish. `test_compat.py` checks each."""
 
 import ctypes
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,6 +59,13 @@ def outermost_graph() -> Any:
     return graph
 
 
+def owned_by(owner: Any) -> dict[Any, Any]:
+    """A dict that lives as long as a graph or a variable does, even if its values refer to that."""
+    if not hasattr(owner, "_keras_norm"):
+        owner._keras_norm = types.SimpleNamespace(entries={})  # TensorFlow would track a dict.
+    return owner._keras_norm.entries  # type: ignore[no-any-return]
+
+
 def custom_gradient(function: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
     """`tf.custom_gradient(function)(*inputs)`, without keeping its graph alive for good.
 
@@ -68,7 +76,7 @@ def custom_gradient(function: Callable[..., Any], *inputs: Tensor) -> list[Tenso
         registry = framework._gradient_registry._registry
         name = results[0].op.get_attr("_gradient_op_type").decode()
         gradient = registry[name]["type"]
-        vars(graph).setdefault("_keras_norm_gradients", []).append(gradient)
+        owned_by(graph)[name] = gradient
         registry[name] = {**registry[name], "type": weakref.proxy(gradient)}
         weakref.finalize(gradient, registry.pop, name, None)
     return results
