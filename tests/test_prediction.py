@@ -10,7 +10,7 @@ from keras_norm import diagnose, fisher, recalibrate
 from keras_norm.callbacks import Recalibrate
 from keras_norm.tools import measurement
 from tests.support import array, assert_close
-from tests.tools.models import Stock, assert_holds, chain, randomize, sorted_classes
+from tests.tools.models import Ours, Stock, assert_holds, chain, randomize, sorted_classes
 
 X = sorted_classes()[19:31]
 EXACT = {"loss": "mse", "mode": "exact", "verbose": 0}
@@ -116,6 +116,11 @@ def test_ragged_inputs():
     data = tf.RaggedTensor.from_row_lengths(X, [1, 4, 2, 5])
     model = keras.Sequential([keras.Input((None, 3), ragged=True), Total(), norm := Stock()])
     assert_sees(model, data, norm, np.add.reduceat(X, [0, 1, 5, 7]), chain((3,), norm))
+    norm = Ours()  # Unlike the stock layer, it takes ragged tensors itself.
+    model = randomize(keras.Sequential([keras.Input((None, 3), ragged=True), norm, Total()]))
+    assert_sees(model, data, norm, X)
+    beta = fisher.estimate(model, data, **EXACT).blocks[norm.name].values[3:]
+    assert_close(beta, np.full(3, np.mean(np.square([1, 4, 2, 5]))))
 
 
 @pytest.mark.backends("tensorflow")

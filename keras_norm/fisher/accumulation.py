@@ -89,14 +89,16 @@ class Accumulator:
             found = outputs.run(self._everything, self.settings.likelihoods, batch)
             scores = [Score(output, examples) for output in found]
             surrogate = self._surrogate(scores, keys, active, column)
-            # `ops.grad` returns gradients alone, so the other results travel as one.
+            # Only gradients come back, so the other results travel as one.
             return surrogate + ops.sum(messenger * _report(scores))
 
         probes = [capture.zero_probes(layer, ops.shape(keys)[0]) for layer in layers]
         shared = [[ops.zeros(v.shape, v.dtype) for v in own] for own in weights]
         messenger = ops.zeros((len(FAULTS) + 1,), "float32")
         with capture.probing(self._everything, layers, state) as in_use:
-            gradients, outside, report = ops.grad(objective, (0, 1, 2))(probes, shared, messenger)
+            gradients, outside, report = backends.current().gradients(
+                objective, probes, shared, messenger
+            )
         rows = [_rows(own) for own in gradients]
         added = [second_moment(matrix, self.settings.approx) for matrix in rows]
         sizes = ops.stack([ops.cast(ops.sum(ops.abs(m), axis=1), "float32") for m in rows])

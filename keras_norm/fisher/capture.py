@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import keras
 from keras import ops
 
-from keras_norm import axes
+from keras_norm import axes, backends
 from keras_norm.fisher.sites import weights_of
 from keras_norm.layers import ScaleShift
 from keras_norm.maths import Tensor, dtype_of, working_dtype
@@ -147,7 +147,13 @@ def probing(
     def probed_call(layer: keras.Layer, call: LayerCall, *args: Any, **kwargs: Any) -> Tensor:
         _check_recorded(layer)
         apply = _scale_shift if isinstance(layer, ScaleShift) else _norm
-        return apply(layer, probes[places[layer]], call, bind(call, args, kwargs))
+        given, backend = bind(call, args, kwargs), backends.current()
+
+        def dense(**given: Any) -> Tensor:
+            return apply(layer, probes[places[layer]], call, given)
+
+        is_dense = backend.is_dense(next(iter(given.values())))
+        return dense(**given) if is_dense else backend.over_ragged(dense, given, 0)
 
     before = [scope.get_current_value(variable) for variable, _ in state]
     randoms = [layer for layer in everything if getattr(layer, "seed_generator", None) is not None]

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_norm import arguments, axes
+from keras_norm.backends.keras_compat import mask_of
 from keras_norm.fisher.losses import Likelihood
 from keras_norm.maths import Tensor
 from keras_norm.models import prediction
-from keras_norm.models.calls import intercept, mask_of, replaced
+from keras_norm.models.calls import intercept, replaced
 
 
 class Output(NamedTuple):

@@ -8,7 +8,10 @@ from typing import Any
 
 import keras
 
+from keras_norm.backends.keras_compat import mask_of
 from keras_norm.maths import Tensor
+from keras_norm.models.layers import reduced_axes
+from keras_norm.ops import tensors
 
 
 @contextlib.contextmanager
@@ -46,36 +49,13 @@ def bind(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return {**signature.bind_partial(*args, **accepted).arguments, **kwargs}
 
 
-class _MaskAccess(keras.layers.Layer):
-    """Being called on a tensor is the only public way to get or set its mask."""
-
-    def __init__(self) -> None:
-        super().__init__(name="mask_access", autocast=False)
-        self.supports_masking = True
-        self.built = True
-
-    def call(self, inputs: Tensor, mask: Tensor = None, *, report: Callable[..., None]) -> Tensor:
-        report(mask)
-        return inputs
-
-
-_mask_access = functools.cache(_MaskAccess)
-
-
-def mask_of(tensor: Tensor) -> Tensor:
-    """The mask that Keras propagates with `tensor`, or None."""
-    masks: list[Tensor] = []
-    _mask_access()(tensor, report=masks.append)
-    return masks[0]
-
-
-def with_mask(tensor: Tensor, mask: Tensor) -> Tensor:
-    """`tensor`, which has no mask yet, with `mask` for Keras to propagate."""
-    return tensor if mask is None else _mask_access()(tensor, mask=mask, report=lambda _: None)
-
-
 def norm_mask(norm: keras.Layer, arguments: dict[str, Any]) -> Tensor:
-    """The mask that a batch norm's statistics follow in a call with these bound `arguments`."""
-    if getattr(norm, "ignores_masks", False):
+    """The mask of a batch norm's statistics in a call with these bound `arguments`, or None.
+
+    It has the rank of the input.
+    """
+    x, mask = arguments["inputs"], arguments.get("mask")
+    mask = arguments.get("inputs_mask") if mask is None else mask
+    if mask is None or getattr(norm, "ignores_masks", False):
         return None
-    return arguments.get("inputs_mask") if arguments.get("mask") is None else arguments["mask"]
+    return tensors.aligned_mask(mask, x, reduced_axes(norm), leads=mask is mask_of(x))

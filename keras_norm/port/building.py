@@ -9,7 +9,7 @@ import numpy as np
 from keras_norm import arguments, axes
 from keras_norm.layers import CrossMapNormalization
 from keras_norm.maths import Tensor, dtype_of
-from keras_norm.port.layout import Layout
+from keras_norm.port.source_axes import SourceAxes
 
 
 @keras.saving.register_keras_serializable("keras_norm")
@@ -37,7 +37,7 @@ def _check_fit(ported: axes.Shape, wanted: axes.Shape) -> None:
 
 def with_weights(
     layer_class: type[keras.Layer],
-    layout: Layout,
+    places: SourceAxes,
     weights: dict[str, np.ndarray],
     options: dict[str, Any],
     source_axes: Sequence[int] = (1,),
@@ -48,12 +48,12 @@ def with_weights(
         raise ValueError(
             f"The weights must all have one shape, of rank {len(source_axes)}. Received: {shapes}"
         )
-    kept, weights = layout.arrange(source_axes, weights)
+    kept, weights = places.arrange(source_axes, weights)
     options = {"axis": kept[0] if len(kept) == 1 else kept, **options}
-    if layout.rank is None:
+    if places.rank is None or not (weights or places.shape):
         held = {f"{name}_initializer": PortedValues(values) for name, values in weights.items()}
         return layer_class(**options, **held)
-    shape = list(layout.shape or [None] * layout.rank)
+    shape = list(places.shape or [None] * places.rank)
     for values in weights.values():
         for axis, size in zip(kept, values.shape, strict=True):
             shape[axis] = shape[axis] or size
@@ -76,7 +76,7 @@ def dtype_option(dtype: str, overrides: Mapping[str, Any]) -> dict[str, str]:
         probe = keras.ops.convert_to_tensor(np.ones(1), dtype)
         if dtype_of(keras.ops.add(probe, probe)) != dtype:
             raise ValueError(
-                "The source's weights are float64, which this backend would compute in float32. "
+                "The source is float64, which this backend would compute in float32. "
                 'Set KERAS_X64_MODE=explicit_x64 and JAX_ENABLE_X64=1, or pass dtype="float32".'
             )
     return {"dtype": dtype}

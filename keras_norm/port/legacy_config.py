@@ -8,9 +8,10 @@ import keras
 
 from keras_norm.layers import MovingStatsNormalization
 from keras_norm.port.layers import StridedGhostNormalization
+from keras_norm.port.legacy_layers import FixedMode
 
 Entry = dict[str, Any]  # A layer or model: its "class_name", its "config", its place in a graph.
-_BATCH_NORMS = ("BatchNormalization", "BatchNormalizationV1", "SyncBatchNormalization")
+_BATCH_NORMS = (*(f"BatchNormalization{v}" for v in ("", "V1", "V2")), "SyncBatchNormalization")
 _KERNEL = ("kernel_initializer", "kernel_regularizer", "kernel_constraint")
 # Arguments that tf.keras saved but never used, and that Keras 3 refuses.
 _UNUSED = {
@@ -40,7 +41,7 @@ def _walk(entry: Entry) -> Iterator[Entry]:
     if _is_model(entry):
         for child in entry["config"]["layers"]:
             yield from _walk(child)
-    elif entry["class_name"] in ("TimeDistributed", "Bidirectional"):
+    elif entry["class_name"] in ("TimeDistributed", "Bidirectional", FixedMode.__name__):
         for child in filter(None, map(entry["config"].get, ("layer", "backward_layer"))):
             if hasattr(keras.layers, child["class_name"]):  # A wrapper uses the current reader.
                 child.setdefault("module", "keras.layers")
@@ -56,7 +57,7 @@ def modernize(root: Entry, custom: Collection[str], strided: bool) -> set[str]:
             _modernize_model(entry)
         elif name in batch_norms:
             _replace_batch_norm(entry, strided)
-        elif name == "TimeDistributed" and config["layer"]["class_name"] in batch_norms:
+        elif name == "TimeDistributed" and _unwraps(config["layer"], batch_norms):
             _unwrap(entry, strided)
             unwrapped.add(config["name"])
         elif "axis" in config and not isinstance(config["axis"], int):
@@ -85,7 +86,11 @@ def _modernize_model(entry: Entry) -> None:
         if layer["class_name"] != "InputLayer":
             layer["config"].pop("batch_input_shape", None)
     if entry["class_name"] != "Sequential":
-        _renumber_calls(config)
+        _renumber_calls(
+            config, wrapped={layer["name"] for layer in layers if _mode(layer) is not None}
+        )
+        for layer in layers:
+            _fix_mode(layer)
         for key in ("input_layers", "output_layers"):
             if isinstance(config[key], list) and len(config[key]) == 1:
                 config[key] = config[key][0]
@@ -106,7 +111,7 @@ def _references(value: Any) -> Iterator[list[Any]]:
             yield from _references(item)
 
 
-def _renumber_calls(config: dict[str, Any]) -> None:
+def _renumber_calls(config: dict[str, Any], wrapped: Collection[str]) -> None:
     """tf.keras numbers most nested models' calls from 1.
 
     Keras 3 counts from 0, except where a Functional model gives one of the outputs.
@@ -118,8 +123,46 @@ def _renumber_calls(config: dict[str, Any]) -> None:
         first = min((reference[1] for reference in own), default=0)
         for reference in own:
             reference[1] -= first
-        for reference in outputs:
-            reference[1] += reference[0] == model["name"] and model["class_name"] != "Sequential"
+        if model["class_name"] != "Sequential" and model["name"] not in wrapped:
+            for reference in outputs:
+                reference[1] += reference[0] == model["name"]
+
+
+def _call_options(entry: Entry) -> list[dict[str, Any]]:
+    """The keyword arguments of a layer's calls, which the file repeats for each input."""
+    return [item[3] if len(item) > 3 else {} for item in _references(entry["inbound_nodes"])]
+
+
+def _mode(entry: Entry) -> bool | None:
+    """The `training` that the graph gives to a layer's calls, if any."""
+    options = _call_options(entry)
+    modes = {call.get("training") for call in options}
+    if modes <= {None}:
+        return None
+    if len(modes) > 1 or any(
+        v is not None for o in options for k, v in o.items() if k != "training"
+    ):
+        raise ValueError(
+            f"Layer '{entry['name']}' is called with `training` and with other keyword arguments, "
+            "or in several modes. Keras 3 would pass that mode on to the layers after it. Build "
+            "this model in code, and copy the weights with `get_weights` and `set_weights`."
+        )
+    return bool(modes.pop())
+
+
+def _fix_mode(entry: Entry) -> None:
+    """Move a call's `training` argument into a wrapper."""
+    if (mode := _mode(entry)) is not None:
+        for options in _call_options(entry):
+            options.clear()
+        inner = {key: entry.pop(key) for key in ("class_name", "config", "module") if key in entry}
+        entry["config"] = {"name": entry["name"], "layer": inner, "mode": mode}
+        _set_class(entry, FixedMode)
+
+
+def _set_class(entry: Entry, cls: type) -> None:
+    registered = keras.saving.get_registered_name(cls)
+    entry.update(module=cls.__module__, class_name=cls.__name__, registered_name=registered)
 
 
 def _keep_axes(entry: Entry) -> None:
@@ -132,6 +175,9 @@ def _keep_axes(entry: Entry) -> None:
 
 def _replace_batch_norm(entry: Entry, strided: bool) -> None:
     config = entry["config"]
+    if entry["class_name"] == "BatchNormalizationV1" and not config.get("trainable", True):
+        # Frozen in TensorFlow 1, it changes no weight but trains on each batch's statistics.
+        config.update(trainable=True, momentum=1.0, frozen_weights=["gamma", "beta"])
     ghost = config.get("virtual_batch_size") is not None
     if isinstance(config["axis"], (list, tuple)):
         # With virtual batches, tf.keras saved the axes of an input that has one more.
@@ -140,24 +186,18 @@ def _replace_batch_norm(entry: Entry, strided: bool) -> None:
     config["warmup"] = False
     if entry["class_name"] == "SyncBatchNormalization":
         config["synchronized"] = True
-    ours = StridedGhostNormalization if ghost and strided else MovingStatsNormalization
-    entry.update(
-        module=ours.__module__,
-        class_name=ours.__name__,
-        registered_name=keras.saving.get_registered_name(ours),
-    )
+    _set_class(entry, StridedGhostNormalization if ghost and strided else MovingStatsNormalization)
+
+
+def _unwraps(inner: Entry, batch_norms: Collection[str]) -> bool:
+    """Virtual batches are formed from examples and time steps together, which needs the wrapper."""
+    return inner["class_name"] in batch_norms and not inner["config"].get("virtual_batch_size")
 
 
 def _unwrap(entry: Entry, strided: bool) -> None:
-    """tf.keras pools the statistics of all time steps. Keras 3's wrapper would treat each alone."""
+    """A norm over the time axis too, in place of a `TimeDistributed` one."""
     wrapper, inner = entry["config"], entry["config"]["layer"]
     config = inner["config"]
-    if config.get("virtual_batch_size") is not None:
-        raise ValueError(
-            f"Layer '{wrapper['name']}' forms virtual batches from examples and time steps "
-            "together, which Keras 3 cannot. In tf.keras, replace it with a BatchNormalization "
-            "without the TimeDistributed, and save again."
-        )
     kept = [axis + (axis >= 0) for axis in keras.tree.flatten(config["axis"])]
     entry["class_name"] = inner["class_name"]
     entry["config"] = {**config, "name": wrapper["name"], "axis": kept}

@@ -2,70 +2,131 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_norm import arguments, axes
+from keras_norm.backends.keras_compat import change_class
 from keras_norm.layers import MovingStatsNormalization
+from keras_norm.models.layers import NORMS, layer_paths, overrides, user_classes
 from keras_norm.port import legacy_config
+from keras_norm.port.legacy_layers import FixedMode, PooledTimeDistributed, UnmaskedNormalization
+
+FilePath = str | os.PathLike[str]
 
 
 def load_legacy_h5(
-    filepath: str | os.PathLike[str],
+    filepath: FilePath,
     custom_objects: dict[str, Any] | None = None,
     *,
+    weights: FilePath | None = None,
     strided_virtual_batches: bool = True,
     safe_mode: bool = True,
 ) -> keras.Model:
     """Load a tf.keras 2 model, also if it normalizes several axes or uses `virtual_batch_size`.
 
-    Each `BatchNormalization` becomes a `MovingStatsNormalization`. TensorFlow is not needed.
+    Each `BatchNormalization` becomes a `MovingStatsNormalization`, which trains as it does when
+    tf.keras loads the same file. TensorFlow is not needed.
 
     Args:
-        filepath: A file that `model.save` wrote in HDF5 format.
+        filepath: A file that `model.save` wrote in HDF5 format, or one with `model.to_json()`.
         custom_objects: The model's own classes and functions, by name.
+        weights: An HDF5 file from `model.save_weights` or `model.save`, in place of the weights in
+            `filepath`. A JSON file needs it. As in tf.keras, layers are matched by their order.
         strided_virtual_batches: True keeps tf.keras's groups, with `StridedGhostNormalization`.
             False gives the plain layer, whose groups are contiguous. Inference is the same.
         safe_mode: Whether to refuse `Lambda` layers, which run code from the file.
 
     Returns:
         The model, not compiled.
+
+    Example:
+
+    >>> model = load_legacy_h5("model.json", weights="weights.h5")  # doctest: +SKIP
     """
     import h5py
 
     strided = arguments.flag("strided_virtual_batches", strided_virtual_batches)
-    if os.path.exists(filepath) and not h5py.is_hdf5(filepath):
-        requirement = "an HDF5 file; `keras.saving.load_model` reads `.keras` files"
-        raise arguments.invalid("filepath", filepath, requirement)
-    with h5py.File(filepath, "r") as file:
-        if "model_config" not in file.attrs:
-            requirement = "a whole model, not weights alone: write it with `model.save`"
-            raise arguments.invalid("filepath", filepath, requirement)
-        if _text(file.attrs.get("keras_version", "")).partition(".")[0] != "2":
-            requirement = "a file from Keras 2; `keras.saving.load_model` reads those from Keras 3"
-            raise arguments.invalid("filepath", filepath, requirement)
-        config = legacy_config.parse(file.attrs["model_config"])
+    config = _architecture(filepath)
+    source = ("filepath", filepath) if weights is None else ("weights", weights)
+    if os.path.exists(source[1]) and not h5py.is_hdf5(source[1]):
+        raise arguments.invalid("weights", weights, "an HDF5 file of weights, which JSON lacks")
+    with h5py.File(source[1], "r") as file:
+        groups = file.get("model_weights", file)
+        if not _names(groups, "layer_names"):
+            raise arguments.invalid(*source, "a file with weights in the HDF5 layout of tf.keras 2")
         unwrapped = legacy_config.modernize(config, custom_objects or {}, strided)
         model = keras.saving.deserialize_keras_object(config, custom_objects, safe_mode)
-        _load_weights(model, file)
-    for layer in _layers(model):
-        if isinstance(layer, MovingStatsNormalization):
-            layer.unbiased_moving_variance = _was_fused(layer, layer.name in unwrapped)
-        elif layer.weights and hasattr(layer, "finalize_state"):
-            layer.finalize_state()
+        _load_weights(model, groups, by_order=weights is not None)
+    _keep_behaviour(model, unwrapped)
     return model
 
 
-def _layers(layer: keras.Layer) -> Iterator[keras.Layer]:
-    yield layer
+def _architecture(filepath: FilePath) -> legacy_config.Entry:
+    import h5py
+
+    if h5py.is_hdf5(filepath):
+        with h5py.File(filepath, "r") as file:
+            text, version = file.attrs.get("model_config"), file.attrs.get("keras_version", "")
+        if text is None:
+            requirement = "a whole model, not weights alone: pass those as `weights`, with its JSON"
+            raise arguments.invalid("filepath", filepath, requirement)
+        config = legacy_config.parse(text)
+    else:
+        try:
+            config = legacy_config.parse(Path(filepath).read_bytes())
+            version = config.get("keras_version", "")
+        except (ValueError, AttributeError) as error:
+            requirement = "an HDF5 file or JSON; `keras.saving.load_model` reads `.keras` files"
+            raise arguments.invalid("filepath", filepath, requirement) from error
+    if _text(version).partition(".")[0] != "2":
+        requirement = "a file from Keras 2; `keras.saving.load_model` reads those from Keras 3"
+        raise arguments.invalid("filepath", filepath, requirement)
+    return config
+
+
+def _keep_behaviour(model: keras.Model, unwrapped: set[str]) -> None:
+    """Make the choices that depend on shapes, which the file does not record."""
+    layers = layer_paths(model)
+    masks = any(
+        isinstance(layer, keras.layers.Masking)
+        or getattr(layer, "mask_zero", False)
+        or overrides(layer, "compute_mask")
+        or (isinstance(layer, keras.layers.Lambda) and layer.mask is not None)
+        for layer in layers
+    )
+    for layer in layers:
+        if isinstance(layer, MovingStatsNormalization):
+            layer.unbiased_moving_variance = _was_fused(layer, layer.name in unwrapped)
+            if masks and layer.unbiased_moving_variance:
+                change_class(layer, UnmaskedNormalization)
+        elif type(layer) is keras.layers.TimeDistributed:
+            # With a fixed batch size, tf.keras too runs a user's own layer step by step.
+            is_own = user_classes(layer.layer) and not isinstance(layer.layer, keras.Model)
+            by_step = is_own and layer.get_build_config()["input_shape"][0] is not None
+            if not by_step and any(isinstance(inner, NORMS) for inner in layer_paths(layer)):
+                change_class(layer, PooledTimeDistributed)
+        elif layer.weights and hasattr(layer, "finalize_state"):
+            layer.finalize_state()
+    _repeat_updates(model, 1)
+
+
+def _repeat_updates(layer: keras.Layer, runs: int) -> None:
+    """Each `TimeDistributed` of tf.keras runs a wrapped model once more, to compute its mask.
+
+    That updates the statistics again, which equals one update with a power of the momentum.
+    """
+    wrappers = 0
+    while isinstance(layer, keras.layers.Wrapper):
+        layer, wrappers = layer.layer, wrappers + isinstance(layer, keras.layers.TimeDistributed)
     if isinstance(layer, keras.Model):
-        for child in layer.layers:
-            yield from _layers(child)
-    elif isinstance(layer, keras.layers.TimeDistributed):
-        yield from _layers(layer.layer)
+        for inner in layer.layers:
+            _repeat_updates(inner, runs * (1 + wrappers))
+    elif isinstance(layer, MovingStatsNormalization):
+        layer.momentum, layer.renorm_momentum = layer.momentum**runs, layer.renorm_momentum**runs
 
 
 def _was_fused(layer: MovingStatsNormalization, time_distributed: bool) -> bool:
@@ -94,6 +155,8 @@ def _names(group: Any, attribute: str) -> list[str]:
 
 def _saved_order(layer: keras.Layer) -> tuple[list[keras.Variable], list[keras.Variable]]:
     """The trainable and the other weights, as tf.keras lists them."""
+    if isinstance(layer, FixedMode | keras.layers.TimeDistributed):
+        return _saved_order(layer.layer)
     if not isinstance(layer, keras.Model):
         return layer.trainable_weights, layer.non_trainable_weights
     parts = [_saved_order(child) for child in layer.layers]
@@ -101,35 +164,35 @@ def _saved_order(layer: keras.Layer) -> tuple[list[keras.Variable], list[keras.V
     return (trainable, others) if layer.trainable else ([], trainable + others)
 
 
-def _load_weights(model: keras.Model, file: Any) -> None:
-    groups = file["model_weights"]
+def _load_weights(model: keras.Model, groups: Any, by_order: bool) -> None:
     own = {
         id(variable)
-        for layer in _layers(model)
+        for layer in layer_paths(model)
         if isinstance(layer, MovingStatsNormalization)
         for variable in layer.weights
     }
     listed = [*_names(groups, "layer_names"), *{"top_level_model_weights"} & set(groups)]
-    saved = {name: _names(groups[name], "weight_names") for name in listed}
-    for layer in model.layers:
+    saved = {name: names for name in listed if (names := _names(groups[name], "weight_names"))}
+    for layer in (layer for layer in model.layers if layer.weights):
         variables = list(itertools.chain(*_saved_order(layer)))
-        names = saved.pop(layer.name, [])
+        group = next(iter(saved), "") if by_order else layer.name
+        names = saved.pop(group, [])
         if len(names) != len(variables):
             raise _mismatch(layer.name, names, [variable.path for variable in variables])
         for name, variable in zip(names, variables, strict=True):
-            values = _read(groups[layer.name], name, file)
+            values = _read(groups[group], name, groups.file)
             if id(variable) in own:
                 # The weights of a layer all have one shape, so only a name shows a wrong order.
                 if not name.rpartition("/")[2].startswith(variable.name):
                     raise _mismatch(layer.name, name, variable.path)
                 # tf.keras gives the reduced axes a length of 1.
-                values = values.reshape(variable.shape)
+                fits = values.size == np.prod(variable.shape)
+                values = values.reshape(variable.shape) if fits else values
             if values.shape != tuple(variable.shape):
                 raise _mismatch(layer.name, (name, values.shape), (variable.path, variable.shape))
             variable.assign(values)
     for name, names in saved.items():
-        if names:
-            raise _mismatch(name, names, [])
+        raise _mismatch(name, names, [])
 
 
 def _read(group: Any, name: str, file: Any) -> np.ndarray:

@@ -8,8 +8,8 @@ import numpy as np
 
 from keras_norm import arguments
 from keras_norm.layers import MovingStatsNormalization
-from keras_norm.port import building
-from keras_norm.port.layout import Layout
+from keras_norm.port import building, onnx_graph
+from keras_norm.port.source_axes import SourceAxes
 
 _ATTRIBUTES: dict[str, dict[str, Any]] = {
     "LRN": {"size": None, "alpha": 1e-4, "beta": 0.75, "bias": 1.0},
@@ -36,12 +36,22 @@ def from_onnx(
 
     Args:
         node: An `onnx.NodeProto`.
-        source: Where a `BatchNormalization` finds its weights: the model, its graph, or a dict
-            from the names of the node's inputs to arrays.
+        source: The model, its graph, or a dict from the names of the node's inputs to arrays. It
+            supplies a `BatchNormalization`'s weights. A model or graph also sets the output's
+            dtype to that of the node's input.
         axis: The channels' axis in the Keras input: -1 for channels last, 1 for ONNX's layout.
         input_shape: The Keras input's shape, batch included. Without it, the layer's weights
             appear at its first call.
         **options: For the layer, such as `name`, `dtype` and `activation`.
+
+    Returns:
+        A `MovingStatsNormalization` or a `CrossMapNormalization`.
+
+    Example:
+
+    >>> import onnx
+    >>> from_onnx(onnx.helper.make_node("LRN", ["x"], ["y"], size=3)).size
+    3
     """
     import onnx
 
@@ -55,15 +65,20 @@ def from_onnx(
         raise arguments.invalid("node", kind, "a standard BatchNormalization or LRN node")
     given = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
     attributes = building.with_defaults(f"An ONNX {kind} node", given, _ATTRIBUTES[kind])
+    # Arrays in a dict are often float64 by accident, so only a graph decides the dtype.
+    has_graph = isinstance(source, onnx.ModelProto | onnx.GraphProto)
+    dtype = onnx_graph.dtype(node.input[0], source) if has_graph and node.input else "float32"
     if kind == "LRN":
+        options = {**building.dtype_option(dtype or "float32", options), **options}
         constants = (attributes[name] for name in ("size", "alpha", "beta", "bias"))
-        axis = Layout(axis, input_shape).axis
+        axis = SourceAxes(axis, input_shape).axis
         return building.averaging_lrn(*constants, longer_before=False, axis=axis, **options)
     if len(node.input) != 5:
         raise arguments.invalid("node.input", list(node.input), "X, scale, B, mean and var")
     weights = dict(zip(_WEIGHTS, (_constant(n, source) for n in node.input[1:]), strict=True))
-    # Arrays in a dict are often float64 by accident, so only a graph decides the dtype.
-    dtype = "float32" if isinstance(source, Mapping) else weights["gamma"].dtype.name
+    dtype = dtype or weights["gamma"].dtype.name
+    if "16" in dtype and any(values.dtype.name != dtype for values in weights.values()):
+        dtype = f"mixed_{dtype}"
     options = {
         "epsilon": attributes["epsilon"],
         "momentum": attributes["momentum"],
@@ -73,17 +88,16 @@ def from_onnx(
     }
     # Before opset 9, spatial=0 kept every axis but the batch.
     kept = range(1, 2 if attributes["spatial"] else weights["gamma"].ndim + 1)
-    layout = Layout(axis, input_shape, [len(kept) + 1] if len(kept) > 1 else [])
+    places = SourceAxes(axis, input_shape, [len(kept) + 1] if len(kept) > 1 else [])
     weights = {name: values.astype("float64") for name, values in weights.items()}
-    return building.with_weights(MovingStatsNormalization, layout, weights, options, kept)
+    return building.with_weights(MovingStatsNormalization, places, weights, options, kept)
 
 
 def _constant(name: str, source: Any) -> np.ndarray:
     import onnx
 
-    graph = source.graph if isinstance(source, onnx.ModelProto) else source
-    if isinstance(graph, onnx.GraphProto):
-        value = _stored(name, graph)
+    if isinstance(source, onnx.ModelProto | onnx.GraphProto):
+        value = onnx_graph.constant(name, source)
     elif isinstance(source, Mapping):
         value = source.get(name)
     else:
@@ -94,26 +108,5 @@ def _constant(name: str, source: Any) -> np.ndarray:
             f"The node's input '{name}' is not a constant in `source`. Pass a dict that maps the "
             "names of the node's last four inputs to their arrays."
         )
-    if not isinstance(value, onnx.TensorProto):
-        return np.asarray(value)
-    if onnx.external_data_helper.uses_external_data(value):
-        raise ValueError(
-            f"The values of '{name}' are in another file. Load the model with "
-            "`onnx.load(path, load_external_data=True)`."
-        )
-    return onnx.numpy_helper.to_array(value)
-
-
-def _stored(name: str, graph: Any) -> Any:
-    """The tensor or list that `graph` stores for `name`, or None."""
-    import onnx
-
-    for node in reversed(graph.node):  # Nodes are in order, so one pass follows any chain.
-        if name in node.output and node.op_type == "Identity":  # Exporters alias equal weights.
-            name = node.input[0]
-        elif name in node.output and node.op_type == "Constant":
-            value = onnx.helper.get_attribute_value(node.attribute[0])
-            if isinstance(value, list):
-                return np.array(value, "float32")
-            return value if isinstance(value, onnx.TensorProto) else None
-    return next((tensor for tensor in graph.initializer if tensor.name == name), None)
+    is_proto = isinstance(value, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)

@@ -9,7 +9,7 @@ import numpy as np
 from keras_norm import arguments
 from keras_norm.layers import CrossMapNormalization, ScaleShift
 from keras_norm.port import building
-from keras_norm.port.layout import Layout
+from keras_norm.port.source_axes import SourceAxes
 
 _LRN = {"alpha": 1e-4, "beta": 0.75, "k": 1.0, "data_format": None}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -36,6 +36,9 @@ def from_paddle(
         **settings: The operation's arguments, and `name`, `dtype`, `trainable` and
             `implementation` for the layer.
 
+    Returns:
+        A `CrossMapNormalization` or a `ScaleShift`.
+
     Example:
 
     >>> from_paddle("local_response_norm", size=4).size
@@ -52,7 +55,7 @@ def from_paddle(
         return _scale(given, input_dtype, options)
     if given["data_format"] not in _CHANNEL_AXES:
         raise arguments.invalid("data_format", given["data_format"], f"in {list(_CHANNEL_AXES)}")
-    axis = Layout(_CHANNEL_AXES[given["data_format"]] if axis is None else axis, None).axis
+    axis = SourceAxes(_CHANNEL_AXES[given["data_format"]] if axis is None else axis, None).axis
     alpha, beta, k = given["alpha"], given["beta"], given["k"]
     if kind == "lrn":
         size = arguments.positive_integer("n", given["n"])
@@ -77,5 +80,10 @@ def _scale(given: dict[str, Any], input_dtype: Any, options: dict[str, Any]) -> 
 
     shift_first = not arguments.flag("bias_after_scale", given["bias_after_scale"])
     return ScaleShift(
-        (), scale=operand("scale"), shift=operand("bias"), shift_first=shift_first, **options
+        (),
+        scale=operand("scale"),
+        shift=operand("bias"),
+        shift_first=shift_first,
+        keep_integers=True,
+        **options,
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_norm import arguments
 from keras_norm.layers import CrossMapNormalization
-from keras_norm.port.layout import Layout
+from keras_norm.port.source_axes import SourceAxes
 
 
 def from_tensorflow(
@@ -23,6 +23,9 @@ def from_tensorflow(
         axis: The channels' axis in the Keras input.
         **options: For the layer, such as `name` and `dtype`.
 
+    Returns:
+        A `CrossMapNormalization`.
+
     Example:
 
     >>> layer = from_tensorflow(depth_radius=2, alpha=2e-5)
@@ -34,5 +37,5 @@ def from_tensorflow(
         raise arguments.invalid("depth_radius", depth_radius, "an integer, 0 or greater")
     k = arguments.number("bias", bias, "a finite number greater than 0", lambda v: v > 0)
     return CrossMapNormalization(
-        2 * radius + 1, alpha=alpha, beta=beta, k=k, axis=Layout(axis, None).axis, **options
+        2 * radius + 1, alpha=alpha, beta=beta, k=k, axis=SourceAxes(axis, None).axis, **options
     )

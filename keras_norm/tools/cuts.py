@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_norm.backends.keras_compat import mask_of
 from keras_norm.maths import Tensor
-from keras_norm.models.calls import mask_of, with_mask
 from keras_norm.models.spool import Spool
 from keras_norm.tools import measurement
 from keras_norm.tools.measurement import Measured, Pass, Totals
@@ -20,6 +20,16 @@ class _Context(keras.layers.Layer):
 
     def call(self, inputs: None, run: Callable[[], None], training: bool | None = None) -> None:
         run()
+
+
+class _Masked(keras.layers.Layer):
+    """Attaches the `mask` of its call to its input, for Keras to propagate."""
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> Tensor:
+        return previous_mask
+
+    def call(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
+        return inputs
 
 
 class Cuts:
@@ -35,7 +45,8 @@ class Cuts:
     def __init__(self, model: keras.Layer, stages: Sequence[Stage], spool: Spool | None) -> None:
         self._stages, self._spool, self.saw_repeat = stages, spool, False
         self._context = _Context(name="context", dtype=model.dtype_policy)
-        self._context.built = True
+        self._masked = _Masked(name="masked", autocast=False)
+        self._context.built = self._masked.built = True
         self._next_stage: dict[int, int] = {}  # By the batch's number.
         self._variables = [  # Not all the model's, which would make each stage's cost grow with it.
             [
@@ -60,7 +71,8 @@ class Cuts:
         def read(number: int) -> Any:
             if number not in values:
                 assert self._spool is not None
-                values[number] = with_mask(*self._spool.get((batch, number)))
+                value, mask = self._spool.get((batch, number))
+                values[number] = value if mask is None else self._masked(value, mask=mask)
             return values[number]
 
         def run(position: int) -> None:
@@ -69,10 +81,9 @@ class Cuts:
                 values.update(step.run(read))
                 written.update(step.writes)
             if position == last:
-                calls = measurement.watch(
-                    Pass(stage.norms), lambda: [step.run(read) for step in stage.norm_steps]
-                )
-                measured.update(calls)
+                direct = all(step.operation in stage.norms for step in stage.norm_steps)
+                plan, steps = Pass(stage.norms, skip_calls=direct), stage.norm_steps
+                measured.update(measurement.watch(plan, lambda: [s.run(read) for s in steps]))
             for number in stage.expired:
                 values.pop(number, None)
 

@@ -19,7 +19,7 @@ from keras_norm.tools import moments
 from keras_norm.tools.moments import Moments
 
 # Compiling a pass does not repay itself in fewer batches.
-MOST_EAGER_BATCHES = 256 if keras.backend.backend() == "jax" else 32
+MOST_EAGER_BATCHES = 100 if keras.backend.backend() == "jax" else 32
 
 Totals = dict[keras.Layer, list[Moments]]  # Of each norm's inputs, and perhaps of its outputs.
 Measured = dict[keras.Layer, list[list[Tensor]]]  # The same for each call, from `moments.measure`.
@@ -34,6 +34,7 @@ class Pass(NamedTuple):
     stop_at: tuple[keras.Layer, ...] = ()  # The model runs until one of these is called.
     batch_statistics: bool = False  # Whether the watched layers normalize as in training.
     outputs: bool = False  # Whether to measure their outputs after their inputs.
+    skip_calls: bool = False  # Whether nothing reads their outputs, so that they need not run.
 
 
 class Survey(NamedTuple):
@@ -64,7 +65,7 @@ def watch(plan: Pass, run: Callable[[], object]) -> Measured:
             with replaced(norm, "_trainable", True), replaced(norm, "freeze_statistics", False):
                 outputs = call(**given | {"training": True})
         else:
-            outputs = call(**given)
+            outputs = given["inputs"] if plan.skip_calls else call(**given)
         sides = [given["inputs"], outputs] if plan.outputs else [given["inputs"]]
         mask, reduced = norm_mask(norm, given), reduced_axes(norm)
         measured[norm].append([moments.measure(side, mask, reduced) for side in sides])

@@ -13,7 +13,6 @@ from keras_norm.axes import Axes
 from keras_norm.maths import Tensor, dtype_of, statistics, working_dtype
 from keras_norm.maths.reduction import total
 from keras_norm.models.layers import wide
-from keras_norm.ops import tensors
 
 
 @functools.cache
@@ -35,11 +34,11 @@ def _compiled(reduced: Axes, rank: int) -> Callable[..., Tensor]:
 
 
 def measure(x: Tensor, mask: Tensor, reduced: Axes) -> Tensor:
-    """The rows of `maths.statistics` for the finite values, then the number of the others."""
+    """The stacked statistics of the finite values under a full-rank mask, and the others' count."""
     if hasattr(x, "to_tensor"):  # A ragged tensor's padding does not count.
         mask, x = ops.cast(ops.ones_like(x), "bool").to_tensor(), x.to_tensor()
     x = ops.convert_to_tensor(x, sparse=False)
-    return _compiled(reduced, len(x.shape))(x, tensors.aligned_mask(mask, x, reduced))
+    return _compiled(reduced, len(x.shape))(x, mask)
 
 
 class Moments(NamedTuple):

@@ -12,7 +12,6 @@ from keras import ops
 
 from keras_norm import arguments
 from keras_norm.maths import Tensor
-from keras_norm.maths.moving_average import WARMUP_OFF
 from keras_norm.models import prediction
 from keras_norm.models.batches import Batches, verbosity
 from keras_norm.models.layers import NORMS, check_model, is_frozen, layer_paths, subclass_note, wide
@@ -112,10 +111,9 @@ class _Run:
                 if not affine.fits(variable.dtype, np.where(seen, value, 0)):
                     raise _refuse(self.norms[norm], f"its statistics overflow {variable.dtype}")
                 self._set(variable, np.where(seen, value, wide(variable)))
-            if getattr(norm, "update_count", None) is not None and seen.any():
-                # Without a warm-up, the counter is how many batches the statistics are worth.
+            if getattr(norm, "averaged_batches", None) is not None and seen.any():
                 worth = np.maximum(wide(norm.update_count), self.progress.batches)
-                self._set(norm.update_count, np.array(WARMUP_OFF if norm.warmup else worth))
+                self._set(norm.update_count, np.array(worth))
 
     def _set(self, variable: keras.Variable, value: np.ndarray) -> None:
         self.trial[id(variable)] = ops.convert_to_tensor(value, variable.dtype)

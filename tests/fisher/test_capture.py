@@ -318,3 +318,28 @@ def test_ported_layers():
     result = estimate(model, X, loss="mse", mode="exact", approx="full")
     for layer in (ghost, stored):
         assert_close(dense(result, layer.name), truth.block(twin, layer, X, "gaussian"), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        (lambda: "silu", lambda z: z * truth.sigmoid(z)),
+        pytest.param(lambda: layers.LeakyReLU(0.2), lambda z: np.maximum(z, 0.2 * z), marks=once),
+        pytest.param(lambda: "relu6", lambda z: np.clip(z, 0, 6), marks=once),
+    ],
+)
+def test_a_fused_layer_with_a_residual_and_a_propagated_mask(activation, function, rng):
+    first, norm = ScaleShift(), MovingStatsNormalization(activation=activation())
+    inputs = keras.Input((3, 2))
+    hidden = first(layers.Masking()(inputs))
+    model = truth.randomized(keras.Model(inputs, norm(hidden, residual=hidden)))
+    keep = np.arange(3) < np.array([[1], [2], [3], [2]])
+    x = rng.normal(size=(4, 3, 2)) * keep[..., None]
+
+    def forward(x, values):
+        hidden = truth.apply(first, x, values)
+        gamma, beta, mean, variance = (values[id(v)] for v in norm.weights)
+        return function((hidden - mean) / np.sqrt(variance + 1e-3) * gamma + beta + hidden)
+
+    result = estimate(model, x, loss="mse", mode="exact", approx="full")
+    truth.assert_blocks(result, x, "gaussian", weights=keep, forward=forward)

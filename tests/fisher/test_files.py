@@ -1,6 +1,7 @@
 """Files of an earlier release, and damaged ones.
 
-Release 0.1.1 wrote `version_1.npz` by `fitted(mode="exact", seed=4).save(path)`.
+Release 0.1.1 wrote `version_1.npz` by `fitted(mode="exact", seed=4).save(path)`, and its model to
+`version_1.keras`.
 """
 
 import io
@@ -8,6 +9,7 @@ import json
 import zipfile
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -23,7 +25,7 @@ FIXTURE = Path(__file__).with_name("version_1.npz")
 
 
 def test_version_1_loads_and_goes_on():
-    loaded = fisher.load(FIXTURE, classifier())
+    loaded = fisher.load(FIXTURE, keras.saving.load_model(FIXTURE.with_suffix(".keras")))
     truth.assert_blocks(loaded, X, "categorical")
     truth.assert_blocks(loaded.update(2 * X), np.concatenate([X, 2 * X]), "categorical")
 

@@ -1,6 +1,7 @@
 """Writes `legacy/`: tf.keras 2 models, and what tf.keras computes with them.
 
-Run `python tests/port/make_legacy_files.py`, with `tf-keras` installed.
+Run `python tests/port/make_legacy_files.py`, with `tf-keras` installed. Files that exist stay as
+they are.
 """
 
 from pathlib import Path
@@ -81,14 +82,46 @@ def models(keras):
     x = outer(shared(inputs))
     yield "nested", keras.Model(inputs, [outer(layers.Add()([shared(x), inputs])), x])
 
+    def frames(*steps):
+        return layers.TimeDistributed(keras.Sequential([keras.Input((2, 2, 3)), *steps]))
+
+    yield (
+        "video",
+        chain(
+            (3, 2, 2, 3),
+            frames(layers.Conv2D(3, 1), norm(), layers.ReLU(), norm(axis=[1, 3])),
+            layers.TimeDistributed(norm(virtual_batch_size=4)),
+        ),
+    )
+
+    yield (
+        "masked",
+        chain(
+            (2, 2, 2),
+            layers.ReLU(threshold=2.0),
+            layers.Masking(),
+            norm(),
+            norm(axis=[3]),
+            layers.Dense(2),
+        ),
+    )
+
+    base, inputs = chain((3,), layers.Dense(3), norm(), name="base"), keras.Input((3,))
+    x = norm()(layers.Dense(3)(base(inputs, training=False)))
+    x = norm()(layers.Dense(3)(norm()(x, training=True)))
+    yield "modes", keras.Model(inputs, chain((3,), norm(), name="head")(x, training=False))
+
 
 def main():
     import tf_keras as keras
 
     keras.utils.set_random_seed(0)
-    rng, results = np.random.default_rng(0), {}
+    rng, known = np.random.default_rng(0), FOLDER / "results.npz"
+    results = dict(np.load(known)) if known.exists() else {}
     FOLDER.mkdir(exist_ok=True)
     for name, model in models(keras):
+        if (FOLDER / f"{name}.h5").exists():
+            continue
         for weight in model.weights:
             if weight.dtype.is_floating:
                 weight.assign(rng.uniform(0.5, 1.5, weight.shape))
@@ -96,6 +129,9 @@ def main():
             if isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()
         model.save(FOLDER / f"{name}.h5")
+        if name == "modes":
+            (FOLDER / "modes.json").write_text(model.to_json())
+            model.save_weights(FOLDER / "modes_weights.h5")
         x = results[f"{name}/x"] = rng.normal(1, 2, (8, *model.input_shape[1:])).astype("float32")
         for stage, training in [("before", False), ("training", True), ("after", False)]:
             results[f"{name}/{stage}"] = np.asarray(model(x, training=training))

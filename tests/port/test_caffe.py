@@ -115,7 +115,8 @@ def test_reads_messages_and_pycaffe_blobs():
         (("BatchNorm", BLOBS), "blobs go in `blobs`"),
         (("BatchNorm", None, BLOBS[:2]), "the one scale factor"),
         (("BatchNorm", {"use_global_stats": False}, BLOBS), "even in inference"),
-        (("Scale",), "second bottom"),
+        ((SimpleNamespace(type="Scale", bottom=["x", "factor"]),), "second bottom"),
+        (("Scale", {"filler": {"type": "xavier"}}), "filler.type='xavier'"),
         (("Scale", None, BLOBS[:2]), "bias_term=False"),
         (("Scale", {"num_axes": 2}, BLOBS[:1]), "rank num_axes=2"),
         (("Scale", {"axis": 0}, BLOBS[:1]), "along the batch"),
@@ -125,3 +126,39 @@ def test_reads_messages_and_pycaffe_blobs():
 def test_refusals(arguments, message):
     with pytest.raises(ValueError, match=message):
         port.from_caffe(*arguments)
+
+
+def legacy(values, *shape):
+    """A `BlobProto` with the four old fields in place of `shape`."""
+    sizes = dict(zip(("num", "channels", "height", "width"), shape, strict=True))
+    data = np.ravel(values).tolist()
+    return SimpleNamespace(data=data, double_data=[], shape=SimpleNamespace(dim=[]), **sizes)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("shape", [(1, 1, 1, 5), (1, 5, 1, 1)])
+def test_legacy_blobs(shape, rng):
+    mean, variance = rng.uniform(1, 2, (2, 5))
+    blobs = [legacy(mean, *shape), legacy(variance, *shape), legacy(2, 1, 1, 1, 1)]
+    check(port.from_caffe("BatchNorm", None, blobs), normalized(mean, variance, 2))
+    expected = X * mean[:, None, None] + variance[:, None, None]
+    check(port.from_caffe("Scale", {"bias_term": True}, blobs[:2]), expected)
+    gamma = rng.normal(size=SHAPE[1:])
+    check(port.from_caffe("Scale", {"num_axes": -1}, [legacy(gamma, 1, *SHAPE[1:])]), X * gamma)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("input_shape", [None, (None, 4, 3, 5)])
+def test_a_prototxt_without_blobs_starts_as_caffe_does(input_shape):
+    def port_of(kind, parameters=None):
+        layer = SimpleNamespace(type=kind, blobs=[], bottom=["x"])
+        return port.from_caffe(layer, parameters, input_shape=input_shape)
+
+    norm, batch = port_of("BatchNorm"), np.moveaxis(X, 1, 0).reshape(5, -1).astype("float64")
+    assert norm.built == (input_shape is not None)
+    check(norm, normalized(np.zeros(5), np.zeros(5), 0))
+    check(norm, normalized(batch.mean(1), batch.var(1), 1), training=True)
+    check(norm, normalized(batch.mean(1), batch.var(1, ddof=1), 1))
+    check(port_of("Scale", {"bias_term": True}), X)
+    fillers = {"filler": {"value": 3}, "bias_filler": {"type": "uniform", "min": 2, "max": 2}}
+    check(port_of("Scale", {"bias_term": True, "num_axes": 2, **fillers}), 3 * X + 2)

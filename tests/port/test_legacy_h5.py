@@ -37,7 +37,10 @@ EAGER = pytest.mark.backends("tensorflow", "torch")  # JAX would compile each of
 
 @pytest.mark.parametrize(
     "name",
-    ["ghost", "nested", *(pytest.param(name, marks=EAGER) for name in ("axes", "fused", "others"))],
+    [
+        *("ghost", "nested", "modes"),
+        *(pytest.param(n, marks=EAGER) for n in ("axes", "fused", "others", "video", "masked")),
+    ],
 )
 def test_matches_tf_keras_before_during_and_after_a_training_call(name, tmp_path):
     model, x = port.load_legacy_h5(FOLDER / f"{name}.h5"), RESULTS[f"{name}/x"]
@@ -59,7 +62,8 @@ def test_contiguous_virtual_batches_give_the_plain_layer():
 @pytest.mark.parametrize(("examples", "groups"), [(7, [[0, 2, 4], [1, 3, 5, 6]]), (2, [[0, 1]])])
 def test_strided_groups_with_a_remainder_and_a_mask(examples, groups, rng):
     x, mask = rng.normal(size=(examples, 4, 2)).astype("float32"), rng.random((examples, 4)) < 0.7
-    y = array(port.StridedGhostNormalization(virtual_batch_size=3)(x, training=True, mask=mask))
+    layer = port.StridedGhostNormalization(virtual_batch_size=3)
+    y = array(layer(x, training=True, mask=mask, residual=2 * x)) - 2 * x
     for rows in groups:
         weights = np.ones(2), np.zeros(2)
         expected = reference.batch_norm(x[rows], *weights, (0, 1), mask=mask[rows, :, None])
@@ -142,3 +146,53 @@ def test_refuses_other_files(tmp_path):
         port.load_legacy_h5(__file__)
     with pytest.raises(FileNotFoundError):
         port.load_legacy_h5(tmp_path / "absent.h5")
+
+
+@EAGER
+@pytest.mark.parametrize("weights", ["modes_weights.h5", "modes.h5"])
+def test_a_json_file_and_weights_whose_layers_have_other_names(weights, tmp_path):
+    text = (FOLDER / "modes.json").read_text()
+    (tmp_path / "model.json").write_text(text.replace('"dense_', '"renamed_'))
+    model = port.load_legacy_h5(tmp_path / "model.json", weights=FOLDER / weights)
+    assert_close(model(RESULTS["modes/x"]), RESULTS["modes/before"])
+
+
+@EAGER
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [(None, "`weights` must be an HDF5 file"), (FOLDER / "ghost.h5", "where Keras 3 expects")],
+)
+def test_a_json_file_without_its_weights(weights, message):
+    with pytest.raises(ValueError, match=message):
+        port.load_legacy_h5(FOLDER / "modes.json", weights=weights)
+
+
+@EAGER
+def test_a_layer_called_in_two_modes_is_refused(tmp_path):
+    def edit(_, config):
+        shared = next(k for k in config["config"]["layers"] if len(k["inbound_nodes"]) == 2)
+        shared["inbound_nodes"][0][0][3] = {"training": False}
+
+    with pytest.raises(ValueError, match="in several modes"):
+        port.load_legacy_h5(edited(tmp_path, "nested", edit))
+
+
+@EAGER
+def test_a_frozen_layer_of_tensorflow_1_trains_on_the_batch_and_changes_nothing(tmp_path):
+    def edit(_, config):
+        entry = config["config"]["layers"][1]
+        entry["class_name"], entry["config"]["trainable"] = "BatchNormalizationV1", False
+
+    norm, x = port.load_legacy_h5(edited(tmp_path, "fused", edit)).layers[1], RESULTS["fused/x"]
+    before = norm.get_weights()
+    assert_close(norm(x, training=True), reference.batch_norm(x, *before[:2], (0, 1, 2)))
+    np.testing.assert_array_equal(norm.get_weights(), before)
+    assert not norm.trainable_weights
+
+
+@pytest.mark.parametrize("name", ["video", "modes"])
+def test_the_layers_that_keep_old_behaviour_train_in_fit(name):
+    model, x = port.load_legacy_h5(FOLDER / f"{name}.h5"), RESULTS[f"{name}/x"]
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    assert model.train_on_batch(x, RESULTS[f"{name}/training"]) < 1e-9
+    assert_close(model.predict(x, verbose=0), RESULTS[f"{name}/after"])

@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper
 
 from keras_norm import port
 from tests import reference
-from tests.support import assert_close
+from tests.support import assert_close, dtype_of
 
 # The translation is the same on every backend, and PyTorch compiles nothing.
 pytestmark = pytest.mark.backends("torch")
@@ -14,9 +14,11 @@ pytestmark = pytest.mark.backends("torch")
 NAMES = ["scale", "bias", "mean", "var"]
 
 
-def model_of(nodes, weights=None, opset=15):
+def model_of(nodes, weights=None, opset=15, dtype="float32"):
     def value(name):
-        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None
+        )
 
     stored = [numpy_helper.from_array(v, name) for name, v in (weights or {}).items()]
     graph = helper.make_graph(nodes, "g", [value("x")], list(map(value, nodes[-1].output)), stored)
@@ -94,9 +96,53 @@ def test_statistics_for_each_position(axis, x, rng):
     assert_close(layer(np.moveaxis(x, 1, axis)), np.moveaxis(run(model, x)[0], 1, axis))
 
 
-def test_a_float16_graph_gives_a_float16_layer(rng):
-    weights = {name: v.astype("float16") for name, v in random_weights(rng, 5).items()}
-    assert port.from_onnx(batch_norm(), model_of([batch_norm()], weights)).dtype == "float16"
+@pytest.mark.parametrize("declared", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "stored", "policy"),
+    [
+        ("float16", "float16", "float16"),
+        ("float16", "float32", "mixed_float16"),
+        ("float32", "float16", "float32"),
+        ("float32", "float64", "float32"),
+    ],
+)
+def test_y_has_the_type_of_x(dtype, stored, policy, declared, x, rng):
+    weights = {name: v.astype(stored) for name, v in random_weights(rng, 5).items()}
+    nodes = [helper.make_node("Identity", ["x"], ["h"]), batch_norm()]
+    nodes[1].input[0] = "x" if declared else "h"
+    layer = port.from_onnx(nodes[1], model_of(nodes, weights, dtype=dtype), axis=1)
+    y, values = layer(x.astype(dtype)), [v.astype("float64") for v in weights.values()]
+    assert (dtype_of(y), layer.dtype_policy.name) == (dtype, policy)
+    expected = reference.batch_norm(
+        x.astype(dtype), *values[:2], (0, 2, 3), epsilon=1e-5, statistics=values[2:]
+    )
+    assert_close(y, expected, 1e-3 if dtype == "float16" else 2e-5)
+
+
+def test_lrn_has_the_type_of_x_too():
+    node = helper.make_node("LRN", ["x"], ["y"], size=3)
+    assert port.from_onnx(node, model_of([node], dtype="float16")).compute_dtype == "float16"
+
+
+def test_weights_that_nodes_compute_from_constants(x, rng):
+    stored = {"half": rng.uniform(1, 2, (1, 5)).astype("float16"), "size": np.array([5])}
+    fill = numpy_helper.from_array(np.array([2], "float32"))
+    nodes = [
+        helper.make_node("ConstantOfShape", ["size"], ["scale"], value=fill),
+        helper.make_node("Cast", ["half"], ["wide"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Reshape", ["wide", "size"], ["bias"]),
+        helper.make_node("Constant", [], ["step"], value_float=0.25),
+        helper.make_node("Sub", ["bias", "step"], ["mean"]),
+        helper.make_node("Mul", ["bias", "scale"], ["var"]),
+        batch_norm(),
+    ]
+    model = model_of(nodes, stored)
+    assert_close(port.from_onnx(nodes[-1], model, axis=1)(x), run(model, x)[0])
+
+
+def computed_scale(kind, inputs, **attributes):
+    nodes = [helper.make_node(kind, inputs, ["scale"], **attributes), batch_norm()]
+    return model_of(nodes, dict.fromkeys(NAMES[1:], np.ones(2, "float32")))
 
 
 def external_model():
@@ -116,6 +162,9 @@ def external_model():
         (batch_norm(other=1), {}, "'other': 1"),
         (batch_norm(), None, "`source` must be the ONNX model"),
         (batch_norm(), model_of([batch_norm()]), "'scale' is not a constant"),
+        (batch_norm(), computed_scale("Abs", ["x"]), "'scale' is not a constant"),
+        (batch_norm(), computed_scale("RandomNormal", [], shape=[2]), "'scale' is not a constant"),
+        (batch_norm(), computed_scale("Unknown", ["bias"]), "cannot be evaluated"),
         (batch_norm(), external_model(), "load_external_data"),
         (batch_norm(), {**dict.fromkeys(NAMES, np.ones(2)), "var": np.ones(3)}, "one shape"),
     ],

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -191,6 +193,55 @@ class AlwaysFrozen(nn.BatchNorm2d):
         return super().train(False)
 
 
+class BatchNormAct2d(nn.BatchNorm2d):
+    """Has the name and the attributes of timm's class."""
+
+    def __init__(self, act, drop=None, gain=1):
+        super().__init__(3)
+        self.act, self.drop, self.gain = act, drop or nn.Identity(), gain
+
+    def forward(self, x):
+        return self.act(self.drop(super().forward(x))) * self.gain
+
+
+class FrozenBatchNorm2d(nn.Module):
+    """Has the name and the attributes of torchvision's class."""
+
+    eps = 0.1
+
+    def __init__(self):
+        super().__init__()
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.ones(3))
+
+    def forward(self, x):
+        standard = (x.movedim(1, -1) - self.running_mean) / (self.running_var + self.eps).sqrt()
+        return (standard * self.weight + self.bias).movedim(-1, 1)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(
+    "module",
+    [
+        *map(BatchNormAct2d, [nn.Identity(), nn.ReLU(inplace=True), nn.ReLU6(), nn.SiLU()]),
+        *map(BatchNormAct2d, [nn.Hardswish(), nn.LeakyReLU(0.2), nn.GELU(), nn.Mish()]),
+        FrozenBatchNorm2d(),
+        nn.InstanceNorm1d(3, momentum=0.3, affine=True, track_running_stats=True),
+        nn.InstanceNorm2d(3, track_running_stats=True),
+        nn.InstanceNorm3d(3, momentum=None, track_running_stats=True),
+    ],
+    ids=lambda module: type(getattr(module, "act", module)).__name__,
+)
+def test_other_norms_keep_matching(module, rng, tmp_path):
+    spatial = (2,) * int(type(module).__name__[-2])
+    before = [tensor.clone() for tensor in trained(module).state_dict().values()]
+    model = reloaded(port.from_torch(module), (*spatial, 3), tmp_path)
+    assert all(map(torch.equal, before, module.state_dict().values()))
+    assert len(model.trainable_weights) == len(list(module.parameters()))
+    for training in (False, True, True, False):
+        compare(module, model, (4, 3, *spatial), rng, training)
+
+
 def test_a_subclass_that_changes_nothing_is_ported(rng):
     module = trained(Renamed(3))
     compare(module, port.from_torch(module), (4, 3), rng, False)
@@ -205,7 +256,12 @@ def test_a_subclass_that_changes_nothing_is_ported(rng):
         (parametrize.register_parametrization(nn.BatchNorm2d(3), "bias", nn.Tanh()), {}, "param"),
         (nn.BatchNorm2d(3, device="meta"), {}, "meta device"),
         (nn.SyncBatchNorm(3, process_group=object()), {}, "process_group"),
-        (nn.InstanceNorm2d(3), {}, "an instance of InstanceNorm2d"),
+        (nn.InstanceNorm2d(3), {}, "GroupNormalization"),
+        (nn.GroupNorm(1, 3), {}, "an instance of GroupNorm"),
+        (BatchNormAct2d(nn.ReLU(), nn.Dropout()), {}, "If it has dropout"),
+        (BatchNormAct2d(nn.ReLU(), gain=2), {}, "does more than normalize"),
+        (BatchNormAct2d(nn.ELU(0.5)), {}, "ELU.*has no equivalent"),
+        (BatchNormAct2d(nn.PReLU()), {}, "PReLU.*has no equivalent"),
         (nn.BatchNorm2d(3), {"axis": -4}, "never the batch"),
         (nn.BatchNorm2d(3), {"axis": 4}, "axis=4"),
         (nn.BatchNorm2d(3), {"axis": (1, 2)}, "one integer"),
@@ -218,3 +274,21 @@ def test_a_subclass_that_changes_nothing_is_ported(rng):
 def test_refusals(module, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         port.from_torch(module, **options)
+
+
+@pytest.mark.backends("torch")
+def test_freezing_does_not_change_the_order_of_the_weights(tmp_path):
+    def model_of(**options):
+        layer = port.BatchStatisticsNormalization(**options)
+        return keras.Sequential([keras.Input((1,)), layer]), layer
+
+    (source, _), (model, layer) = model_of(), model_of(frozen_weights=["gamma"])
+    source.set_weights([np.array([5.0]), np.array([-1.0])])
+    source.save_weights(tmp_path / "plain.weights.h5")
+    model.load_weights(tmp_path / "plain.weights.h5")
+    model.trainable = True
+    # Release 0.1.1 saved this model as `frozen_gamma.keras`, with beta first.
+    old = keras.saving.load_model(Path(__file__).with_name("frozen_gamma.keras")).layers[0]
+    for each in (layer, old, reloaded(old, (1,), tmp_path).layers[1]):
+        assert (array(each.gamma).item(), array(each.beta).item()) == (5, -1)
+        assert [weight.name for weight in each.trainable_weights] == ["beta"]

@@ -90,3 +90,14 @@ def test_a_name_with_dollars_is_plotted_as_text(tmp_path):
     figure = diagnose(chain((3,), Stock(name="a$x_$")), X, verbose=0).plot()
     figure.savefig(tmp_path / "plot.png")
     assert [label.get_text() for label in figure.axes[-1].get_xticklabels()] == ["a$x_$"]
+
+
+def test_a_fused_layer_is_measured_before_its_residual_and_under_its_mask():
+    table, norm = layers.Embedding(5, 3, mask_zero=True), Ours(activation="relu6", name="norm")
+    scale, shift = np.array([[0, 1, 0], [0, 0, -9]], "float32")
+    model = chain((4,), table, lambda x: norm(x, residual=x * scale + shift), dtype="int32")
+    norm.gamma.assign([1, 0, 1]), norm.beta.assign([1, 1, 1])
+    tokens = padded_tokens()
+    found = diagnose(model, tokens, verbose=0).layers["norm"]
+    assert_close(found.variance, array(table.embeddings)[tokens[tokens > 0]].var(0))
+    assert found.dead.tolist() == [False, False, True]

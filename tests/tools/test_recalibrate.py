@@ -117,7 +117,7 @@ def test_a_subclassed_model_with_dropout_changes_only_its_statistics():
         for variable, old in zip(model.variables, before, strict=True)
         if not np.array_equal(array(variable), old)
     ]
-    assert sorted(changed) == [*["moving_mean"] * 2, *["moving_variance"] * 2, "update_count"]
+    assert sorted(changed) == [*["moving_mean"] * 2, *["moving_variance"] * 2]
 
 
 @both_norms

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from keras_norm.models.calls import bind, intercept, norm_mask
+from keras_norm.models.calls import bind, intercept
 from keras_norm.models.layers import NORMS, layer_paths
 from keras_norm.tools import measurement, recalibrate
 from tests.support import array
@@ -25,8 +25,8 @@ def assert_calibrated(model, x):
 
     def record(norm, call, *args, **kwargs):
         given = bind(call, args, kwargs)
-        values, mask = array(given["inputs"]), norm_mask(norm, given)
-        values = values if mask is None else values[array(mask) > 0]
+        values = array(given["inputs"])
+        values = values[TOKENS > 0] if x is TOKENS else values
         seen[norm].append(values.reshape(-1, values.shape[-1]))
         return call(*args, **kwargs)
 
@@ -56,6 +56,16 @@ def block(x):
 
 def residual():
     return chain((3,), block, block, block), X
+
+
+def fused():
+    """With masks, which reach a norm under another name when it has a residual."""
+
+    def fused_block(x):
+        return Ours(activation="silu")(layers.Dense(3)(x), residual=x)
+
+    table = layers.Embedding(4, 3, mask_zero=True)
+    return chain((3,), table, fused_block, fused_block, dtype="int32"), TOKENS
 
 
 def nested():
@@ -105,7 +115,8 @@ def time_distributed():
     ("make", "calls"),
     [
         (residual, 3),  # One call for each batch, and one to look at the model first.
-        (masked, 3),
+        (fused, 3),
+        pytest.param(masked, 3, marks=once),
         pytest.param(nested, 3, marks=once),
         pytest.param(shared_tower, 6, marks=once),
         pytest.param(long_skips, 3, marks=once),

@@ -8,7 +8,7 @@ import numpy as np
 from keras_norm import arguments, axes
 
 
-class Layout:
+class SourceAxes:
     """The source's input with its channels moved from axis 1 to `axis`.
 
     `ranks` are the ranks that the source takes, if it does not take all from 2.
