@@ -6,7 +6,7 @@ import pytest
 
 from keras_norm import MovingStatsNormalization
 from tests import reference
-from tests.support import array, assert_close, dtype_of, entries, gradients, normal
+from tests.support import array, assert_close, dtype_of, entries, gradients, normal, on_cpu
 
 ONES, ZEROS = np.ones(4), np.zeros(4)
 ROWS = 16384
@@ -19,6 +19,8 @@ def case(request, rng, every_name):
         "mask" in request.node.name or "without" in request.node.name
     ):
         implementation, rows = "closed_form", 256  # What serves masks on an accelerator.
+    if implementation == "triton" and on_cpu():
+        rows = 384  # Three programs. The interpreter takes minutes over more.
 
     def layer(**options):
         built = MovingStatsNormalization(implementation=implementation, **options)

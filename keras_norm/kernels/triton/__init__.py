@@ -2,8 +2,8 @@
 
 import functools
 import importlib.util
-import math
 import os
+import sys
 from collections.abc import Mapping, Sequence
 
 from keras_norm.kernels.triton.layout import clipped_window, layout_of
@@ -30,6 +30,8 @@ def why_not(step: Step, shapes: Shapes, dtypes: Mapping[str, str], device: str) 
     interpreted = device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if not (device.startswith("cuda") or interpreted):
         return f"the device is {device}, and Triton needs CUDA, or TRITON_INTERPRET=1 on the CPU"
+    if not interpreted and sys.modules["torch"].version.hip:  # It calls its devices "cuda" too.
+        return "PyTorch is built for ROCm, and the kernels are for NVIDIA cards"
     if not isinstance(operation, BatchNorm | Normalize | Measure | CrossMapNorm):
         return f"no Triton kernel does {type(operation).__name__}"
     if dtypes["x"] not in DTYPES:
@@ -39,8 +41,6 @@ def why_not(step: Step, shapes: Shapes, dtypes: Mapping[str, str], device: str) 
         needed = dtypes["x"] if like_x else "bool" if name == "mask" else "float32"
         if dtype != needed:
             return f"{name} is {dtype}, and the kernels need {needed}"
-    if not math.prod(shape):
-        return "x is empty"
     if isinstance(operation, CrossMapNorm):
         if len(operation.axes) != 1:
             return "the window does not lie along exactly one axis"

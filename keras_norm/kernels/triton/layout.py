@@ -37,6 +37,8 @@ def layout_of(shape: tuple[int, ...], reduced: Axes) -> Layout | None:
     if end:
         return None
     inner, kept, outer, groups = (math.prod(shape[run.start : run.stop]) for run in runs)
+    if not inner:  # Kernels divide by it.
+        outer, inner = 0, 1
     return Layout(groups, outer, kept, inner, runs[1], not runs[0])
 
 
