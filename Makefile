@@ -4,7 +4,7 @@ BIN := .venv/bin
 BACKENDS := jax tensorflow torch numpy openvino
 TESTS := $(BACKENDS:%=test-%)
 
-.PHONY: demo test lint benchmark gpu $(TESTS)
+.PHONY: demo test lint benchmark gpu test-triton $(TESTS)
 
 demo: .venv/demo-$(BACKEND)
 	KERAS_BACKEND=$(BACKEND) $(BIN)/python examples/digits.py
@@ -15,6 +15,12 @@ test: .venv/dev
 $(TESTS): test-%: .venv/dev
 	KERAS_BACKEND=$* $(BIN)/pytest -q
 
+# Triton either interprets or compiles, for the life of a process.
+test-triton: .venv/dev
+	KERAS_BACKEND=torch TRITON_INTERPRET=1 $(BIN)/pytest -q -p tests.triton.guards -k triton \
+	  tests/backends/test_conformance.py tests/layers/test_bad_batches.py tests/triton
+	KERAS_BACKEND=torch $(BIN)/pytest -q tests/triton/test_compiled.py
+
 lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -23,18 +29,20 @@ lint: .venv/dev
 benchmark: .venv/dev
 	for backend in jax tensorflow torch; do \
 	  KERAS_BACKEND=$$backend $(BIN)/python -m keras_norm.benchmark \
-	    --suite all --random-shapes --json $$backend.json || exit; \
+	    --suite all --features last first --torch-compile --random-shapes \
+	    --json $$backend.json || exit; \
 	done
 
-# The tests and the benchmark on an NVIDIA card. PyPI's PyTorch is a CUDA build already.
-gpu: .venv/dev
-	$(BIN)/pip install "jax[cuda13]==0.10.2"
-	$(BIN)/python -c "import jax, torch; assert jax.devices('gpu') and torch.cuda.is_available()"
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) --keep-going test-jax test-torch
-	for backend in jax torch; do \
-	  KERAS_BACKEND=$$backend $(BIN)/python -m keras_norm.benchmark --random-shapes \
-	    --suite training stack inference options sizes models --json $$backend-gpu.json || exit; \
-	done
+gpu: .venv/gpu/ready
+	.venv/gpu/bin/python -m tests.gpu $(OPTIONS)
+
+# An environment that sees the packages of $(PYTHON), and adds what they lack without changing them.
+.venv/gpu/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+	  > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/yours.pth"
+	$(@D)/bin/python -m pip install --quiet --editable . hypothesis numba pytest
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -8,12 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 BATCH_NORM, CROSS_MAP, SCALE_SHIFT = "batch norm", "cross-map", "scale and shift"
-WINDOW = 5
+SITE, WINDOW = "site", 5
+PORTABLE, TEXTBOOK, FUNCTIONAL = "portable form", "textbook form", "F.batch_norm in a Keras layer"
 
 
 @dataclass(frozen=True)
 class Case:
-    """`group` names the cases that one geometric mean covers."""
+    """Layers on one input.
+
+    Attributes:
+        group: Names the cases that one geometric mean covers.
+        extras: Contenders beyond the usual ones.
+    """
 
     group: str
     shape: tuple[int, ...]
@@ -23,17 +29,30 @@ class Case:
     backward: bool = True
     depth: int = 1
     scale: bool = True
-    relu: bool = False
+    activation: str | None = None
+    residual: bool = False
     masked: bool = False
     renorm: bool = False
     virtual_batch_size: int | None = None
     policy: str = "float32"
     eager: bool = False
-    all_forms: bool = False  # Also the portable and textbook forms.
-    compiled_peers: bool = False  # Also `torch.compile`, which takes long to start.
+    extras: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.shape))} axis {self.axis}"
+        after = " + residual" * self.residual + f", {self.activation}" * bool(self.activation)
+        return f"{'x'.join(map(str, self.shape))} axis {self.axis}{after}"
+
+    @property
+    def dtype(self) -> str:
+        return self.policy.removeprefix("mixed_")
+
+    @property
+    def input_bytes(self) -> int:
+        return math.prod(self.shape) * (4 if self.dtype == "float32" else 2)
+
+    @property
+    def fuses(self) -> bool:
+        return self.residual or self.activation is not None
 
     @property
     def has_options(self) -> bool:
@@ -46,8 +65,7 @@ class Case:
     @property
     def bytes_moved(self) -> int:
         """Reading x and writing y, then reading x and dy and writing dx."""
-        element = 4 if self.policy == "float32" else 2
-        return math.prod(self.shape) * self.depth * element * (5 if self.backward else 2)
+        return self.input_bytes * self.depth * (5 if self.backward else 2)
 
     @property
     def operations(self) -> int:
@@ -84,10 +102,13 @@ def _random_layouts(rng: np.random.Generator, ranks: list[int], fewest_features:
 
 def _training(rng: np.random.Generator | None) -> Iterator[Case]:
     layouts = _random_layouts(rng, [2, 3, 4, 4, 3, 5, 4, 4], 8) if rng else _BATCH_NORM_LAYOUTS
-    for relu, (shape, axis) in itertools.product((False, True), layouts):
-        yield Case(BATCH_NORM + " with ReLU" * relu, shape, axis, relu=relu, compiled_peers=True)
+    for activation, (shape, axis) in itertools.product((None, "relu"), layouts):
+        yield Case(BATCH_NORM + " with ReLU" * bool(activation), shape, axis, activation=activation)
+
+
+def _cross_map(rng: np.random.Generator | None) -> Iterator[Case]:
     for shape, axis in _random_layouts(rng, [4] * 6, 16) if rng else _CROSS_MAP_LAYOUTS:
-        yield Case(CROSS_MAP, shape, axis, CROSS_MAP, compiled_peers=True)
+        yield Case(CROSS_MAP, shape, axis, CROSS_MAP)
 
 
 def _inference(rng: np.random.Generator | None) -> Iterator[Case]:
@@ -104,7 +125,9 @@ def _stack(_: np.random.Generator | None) -> Iterator[Case]:
     shapes = (8, 128, 128, 32), (256, 17, 17, 32), (1024, 32)
     for backward, scale, shape in itertools.product((False, True), (True, False), shapes):
         group = "ten layers, forward" + " and backward" * backward + ", no scale" * (not scale)
-        yield Case(group, shape, depth=10, backward=backward, scale=scale, all_forms=True)
+        yield Case(
+            group, shape, depth=10, backward=backward, scale=scale, extras=(PORTABLE, TEXTBOOK)
+        )
 
 
 def _options(rng: np.random.Generator | None) -> Iterator[Case]:
@@ -136,8 +159,15 @@ def _sizes(_: np.random.Generator | None) -> Iterator[Case]:
     yield Case("100M elements", (128, 112, 112, 64))
 
 
+def _fixed_cost(_: np.random.Generator | None) -> Iterator[Case]:
+    for shape in [(32, 32), (8, 4, 4, 32), (256, 128)]:
+        yield Case("fixed cost", shape, extras=(FUNCTIONAL,))
+
+
 SUITES: dict[str, Callable[[np.random.Generator | None], Iterator[Case]]] = {
     "training": _training,
+    "cross-map": _cross_map,
+    "fixed-cost": _fixed_cost,
     "stack": _stack,
     "inference": _inference,
     "options": _options,

@@ -1,19 +1,34 @@
 """Our layers and their peers, as subjects that compute the same thing."""
 
 import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift
-from keras_norm.benchmark.cases import BATCH_NORM, CROSS_MAP, WINDOW, Case
-from keras_norm.benchmark.frameworks import BACKEND, Subject, of_layers, stateless
+from keras_norm.benchmark.cases import (
+    BATCH_NORM,
+    CROSS_MAP,
+    FUNCTIONAL,
+    PORTABLE,
+    SCALE_SHIFT,
+    SITE,
+    TEXTBOOK,
+    WINDOW,
+    Case,
+)
+from keras_norm.benchmark.frameworks import BACKEND, Inputs, Subject, of_layers, stateless
 from keras_norm.maths import Tensor
 
-OURS, STOCK = "keras_norm", "stock Keras"
+OURS, APART, TRITON = "keras_norm", "keras_norm unfused", "keras_norm on Triton"
+STOCK = "stock Keras"
 COMPILER = "XLA" if BACKEND == "tensorflow" else "torch.compile"
 ALPHA, BETA, EPSILON = 0.02, 0.75, 1e-3  # An alpha at which a wrong window would show.
+Maker = Callable[[Case], list[keras.Layer]]
 
 
 class Textbook(keras.layers.BatchNormalization):
@@ -22,6 +37,21 @@ class Textbook(keras.layers.BatchNormalization):
         centred = inputs - ops.mean(inputs, axes)
         y = centred / ops.sqrt(ops.mean(centred * centred, axes) + self.epsilon)
         return (y * self.gamma if self.scale else y) + self.beta
+
+
+class Functional(keras.layers.BatchNormalization):
+    """The least that a Keras layer can do on PyTorch."""
+
+    def call(self, inputs: Tensor, training: Any = None) -> Tensor:
+        from torch.nn.functional import batch_norm
+
+        mean, variance, x = (
+            self.moving_mean.value,
+            self.moving_variance.value,
+            inputs.movedim(-1, 1),
+        )
+        y = batch_norm(x, mean, variance, self.gamma.value, self.beta.value, True, 0.01, EPSILON)
+        return y.movedim(1, -1)
 
 
 class ScaleShiftInKeras(keras.Layer):
@@ -52,7 +82,7 @@ def our_layers(case: Case, implementation: str = "auto") -> list[keras.Layer]:
         return [CrossMapNormalization(WINDOW, alpha=ALPHA, beta=BETA, **shared)]
     if case.layer != BATCH_NORM:
         return [ScaleShift(**shared)]
-    options = {**shared, **_batch_norm_options(case), "activation": "relu" if case.relu else None}
+    options = {**shared, **_batch_norm_options(case), "activation": case.activation}
     # Renorm's output follows its state, which matches the stock layer's only without warm-up.
     options.update(virtual_batch_size=case.virtual_batch_size, warmup=not case.renorm)
     return [MovingStatsNormalization(**options)]
@@ -62,14 +92,25 @@ def stock_layers(case: Case) -> list[keras.Layer]:
     if case.layer != BATCH_NORM:
         assert isinstance(case.axis, int)
         return [ScaleShiftInKeras(case.axis)]
-    norm = keras.layers.BatchNormalization(**_batch_norm_options(case))
-    return [norm, keras.layers.ReLU(dtype=case.policy)] if case.relu else [norm]
+    return [keras.layers.BatchNormalization(**_batch_norm_options(case)), *_followers(case)]
 
 
-def stack(case: Case, make: Any, mask: Tensor = None) -> Subject:
+def _followers(case: Case) -> list[keras.Layer]:
+    activation = keras.layers.Activation(case.activation, dtype=case.policy)
+    return [keras.layers.Add(dtype=case.policy)] * case.residual + [activation] * bool(
+        case.activation
+    )
+
+
+def _unfused(case: Case) -> list[keras.Layer]:
+    """As after a plain `convert`."""
+    return [*our_layers(replace(case, activation=None)), *_followers(case)]
+
+
+def stack(case: Case, make: Maker, mask: Tensor = None) -> Subject:
     layers = [layer for _ in range(case.depth) for layer in make(case)]
     for layer in layers:
-        layer.build(case.shape)
+        layer.build([case.shape] * 2 if isinstance(layer, keras.layers.Add) else case.shape)
     arguments = {"training": case.training} if case.layer == BATCH_NORM else {}
     return of_layers(layers, **arguments, **({} if mask is None else {"mask": mask}))
 
@@ -83,12 +124,18 @@ def _torch_batch_norm(case: Case, axis: int) -> Subject:
     norms = [kind(case.shape[axis], EPSILON) for _ in range(case.depth)]
     for norm in norms:
         norm.weight = norm.weight if case.scale else None
-    module = torch.nn.Sequential(*norms, *[torch.nn.ReLU()] * case.relu)
+    module = torch.nn.Sequential(*norms)
     module.train(case.training).to(ops.zeros(()).device)
-    # A view, so that PyTorch uses its channels-last kernels where they apply.
-    return stateless(
-        lambda x: module(x.movedim(axis, 1)).movedim(1, axis), list(module.parameters())
-    )
+    activation = case.activation and getattr(torch.nn.functional, case.activation)
+
+    def apply(x: Tensor, residual: Tensor = None) -> Tensor:
+        """In place, as in torchvision. The views let PyTorch use its channels-last kernels."""
+        y = module(x.movedim(axis, 1))
+        if residual is not None:
+            y += residual.movedim(axis, 1)
+        return (activation(y, inplace=True) if activation else y).movedim(1, axis)
+
+    return stateless(apply, list(module.parameters()))
 
 
 def _flax_batch_norm(case: Case, axis: int) -> Subject:
@@ -100,22 +147,22 @@ def _flax_batch_norm(case: Case, axis: int) -> Subject:
         axis,
         epsilon=EPSILON,
         use_scale=case.scale,
-        dtype=case.policy.removeprefix("mixed_"),
+        dtype=case.dtype,
     )
-    variables = norm.init(jax.random.key(0), ops.zeros((2, *case.shape[1:])))
+    zeros, ones = ops.zeros(case.shape[axis]), ops.ones(case.shape[axis])
+    weights = {"bias": zeros, "scale": ones} if case.scale else {"bias": zeros}
 
-    def apply(x: Tensor, parameters: Any, state: Any) -> tuple[Tensor, Any]:
-        updated = []
+    def apply(inputs: Inputs, parameters: Any, state: Any) -> tuple[Tensor, Any]:
+        x, updated = inputs[0], []
         for own, statistics in zip(parameters, state, strict=True):
             x, new = norm.apply(
                 {"params": own, "batch_stats": statistics}, x, mutable="batch_stats"
             )
             updated.append(new)
-        return jax.nn.relu(x) if case.relu else x, updated
+        x = x + inputs[1] if case.residual else x
+        return getattr(jax.nn, case.activation)(x) if case.activation else x, updated
 
-    return Subject(
-        apply, [variables["params"]] * case.depth, [variables["batch_stats"]] * case.depth
-    )
+    return Subject(apply, [weights] * case.depth, [{"mean": zeros, "var": ones}] * case.depth)
 
 
 def cross_map_peer(axis: int) -> tuple[str, Subject]:
@@ -149,32 +196,47 @@ def cross_map_peer(axis: int) -> tuple[str, Subject]:
     return "reduce_window", stateless(reduce_window)
 
 
-def subjects(case: Case, mask: Tensor) -> dict[str, Subject]:
-    """Ours first, then every peer that can compute `case`."""
-    found = {OURS: stack(case, our_layers, mask)}
-    compiles = not case.eager and (
-        BACKEND == "tensorflow" or (BACKEND == "torch" and case.compiled_peers)
-    )
+def _triton_serves(case: Case) -> bool:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    has_kernel = case.layer != SCALE_SHIFT and isinstance(case.axis, int)
+    runs = BACKEND == "torch" and (interpreted or "cuda" in str(ops.zeros(()).device))
+    return has_kernel and runs and importlib.util.find_spec("triton") is not None
 
-    def add(name: str, make: Any, also_compiled: bool = compiles) -> None:
+
+def subjects(case: Case, mask: Tensor = None, torch_compile: bool = False) -> dict[str, Subject]:
+    """Ours first, then every peer that can compute `case`."""
+    found: dict[str, Subject] = {}
+    xla, torch_compile = BACKEND == "tensorflow", torch_compile and BACKEND == "torch"
+
+    def add(name: str, make: Callable[[], Subject], also_compiled: bool = False) -> None:
         found[name] = make()
-        if also_compiled:
+        if also_compiled and not case.eager:
             found[f"{name}, {COMPILER}"] = make()._replace(compiler=True)
 
-    axis = case.axis
-    if case.all_forms:
-        add("portable form", lambda: stack(case, lambda c: our_layers(c, "portable")), False)
-        add("textbook form", lambda: stack(case, lambda c: [Textbook(scale=c.scale)]), False)
-    if not isinstance(axis, int) or case.virtual_batch_size:
+    def add_layers(name: str, make: Maker, also_compiled: bool = False) -> None:
+        add(name, lambda: stack(case, make, mask), also_compiled)
+
+    add_layers(OURS, our_layers, xla)
+    if _triton_serves(case):
+        add_layers(TRITON, lambda c: our_layers(c, "triton"))
+    if case.fuses:
+        add_layers(APART, _unfused, xla)
+    if PORTABLE in case.extras:
+        add_layers(PORTABLE, lambda c: our_layers(c, "portable"))
+    if TEXTBOOK in case.extras:
+        add_layers(TEXTBOOK, lambda c: [Textbook(scale=c.scale)])
+    if FUNCTIONAL in case.extras and BACKEND == "torch":
+        add_layers(FUNCTIONAL, lambda _: [Functional()])
+    if not isinstance(axis := case.axis, int) or case.virtual_batch_size:
         return found
     if case.layer == CROSS_MAP:
         name, subject = cross_map_peer(axis)
-        add(name, lambda: subject)
+        add(name, lambda: subject, xla or torch_compile)
         return found
-    add(STOCK, lambda: stack(case, stock_layers, mask))
+    add_layers(STOCK, stock_layers, xla or (torch_compile and case.group != SITE))
     if case.layer == BATCH_NORM and not case.has_options:
         if BACKEND == "torch":
-            add("torch.nn", lambda: _torch_batch_norm(case, axis))
+            add("torch.nn", lambda: _torch_batch_norm(case, axis), torch_compile)
         elif BACKEND == "jax" and importlib.util.find_spec("flax"):
-            add("Flax", lambda: _flax_batch_norm(case, axis), False)
+            add("Flax", lambda: _flax_batch_norm(case, axis))
     return found

@@ -1,5 +1,6 @@
 """A diagonal Fisher estimate against an ordinary pass and against a loop over examples."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,12 @@ def contenders(batch_size: int = 128) -> dict[str, Callable[[], object]]:
                 return loss(y, model(x, training=training))
 
         places = [list(map(id, model.variables)).index(id(variable)) for variable in chosen]
-        return lambda values, x, y: ops.grad(objective)([values[i] for i in places], values, x, y)
+
+        def gradients(values: list[Tensor], x: Tensor, y: Tensor) -> list[Tensor]:
+            of_weights = functools.partial(objective, values=values, x=x, y=y)
+            return backends.current().gradients(of_weights, [values[i] for i in places])[0]
+
+        return gradients
 
     compiled = backends.current().compile
     ordinary = compiled(gradients_by(model.trainable_variables, training=True))

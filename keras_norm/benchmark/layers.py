@@ -1,5 +1,7 @@
 """Contests between layers that are called directly."""
 
+import functools
+import math
 from typing import Any
 
 import keras
@@ -8,6 +10,7 @@ from keras import ops
 
 from keras_norm.benchmark import contenders, frameworks
 from keras_norm.benchmark.cases import Case
+from keras_norm.benchmark.frameworks import Inputs
 from keras_norm.benchmark.timing import Contest, check_agreement
 from keras_norm.maths import Tensor
 
@@ -20,30 +23,41 @@ class Multiply(keras.Layer):
         return inputs * 1.5
 
 
-def tensors(case: Case) -> tuple[Tensor, Tensor, Tensor]:
-    """x, dy and the mask."""
-    rng, dtype = np.random.default_rng(0), case.policy.removeprefix("mixed_")
-    x, dy = (rng.standard_normal(case.shape, "float32") for _ in range(2))
-    mask = ops.convert_to_tensor(rng.random(case.shape[:-1]) < 0.8) if case.masked else None
-    return ops.cast(x + 0.5, dtype), ops.cast(dy, dtype), mask
+@functools.lru_cache(maxsize=1)
+def _normal(shape: tuple[int, ...], dtype: str) -> Inputs:
+    """Three tensors that cases share. The numbers repeat after a prime count, which saves time."""
+    rows = np.random.default_rng(0).standard_normal((3, min(math.prod(shape), 1000003)), "float32")
+    rows[0] += 0.5
+    return tuple([ops.cast(np.resize(row, shape), dtype) for row in rows])
 
 
-def contest(case: Case) -> Contest:
-    frameworks.forget_compilations()
-    x, dy, mask = tensors(case)
+def tensors(case: Case) -> tuple[Inputs, Tensor, Tensor]:
+    """The inputs, dy and the mask."""
+    x, residual, dy = _normal(case.shape, case.dtype)
+    keep = np.random.default_rng(0).random(case.shape[:-1]) < 0.8 if case.masked else None
+    mask = None if keep is None else ops.convert_to_tensor(keep)
+    return (x, residual) if case.residual else (x,), dy, mask
+
+
+def contest(case: Case, torch_compile: bool = False) -> Contest:
+    if torch_compile:
+        frameworks.forget_compilations()
+    inputs, dy, mask = tensors(case)
 
     def prepare(subject: frameworks.Subject, raw: Any = None) -> Any:
-        return frameworks.prepare(subject, x, dy, backward=case.backward, eager=case.eager, raw=raw)
+        options = {"backward": case.backward, "eager": case.eager}
+        return frameworks.prepare(subject, inputs, dy, raw=raw, **options)
 
-    runs = {name: prepare(subject) for name, subject in contenders.subjects(case, mask).items()}
-    expected = None
+    subjects = contenders.subjects(case, mask, torch_compile)
+    runs = {name: prepare(subject) for name, subject in subjects.items()}
+    # In 16 bits, a peer that rounds before it adds the residual moves values across the kink.
+    tolerance, expected = 5e-3 if case.dtype == "float32" else 6e-2 if case.fuses else 2e-2, None
     for name, run in runs.items():
         y, gradients, _ = run()
-        expected = expected or (y, *gradients[:1])
-        for actual, wanted in zip((y, *gradients[:1]), expected, strict=True):
-            check_agreement(
-                f"{name} on {case}", actual, wanted, 5e-3 if case.policy == "float32" else 2e-2
-            )
+        found = [y, *gradients[: len(inputs)]]
+        expected = expected or found
+        for actual, wanted in zip(found, expected, strict=True) if found is not expected else ():
+            check_agreement(f"{name} on {case}", actual, wanted, tolerance)
     if case.has_options:
         runs[PLAIN] = prepare(contenders.stack(case.plain(), contenders.our_layers))
 
@@ -55,7 +69,9 @@ def contest(case: Case) -> Contest:
         once()
         return lambda: [once() is None for _ in range(case.depth)]
 
-    runs[FLOOR] = floor(lambda x: x * 1.5)
-    if case.eager or frameworks.BACKEND == "torch":  # Tracing removes the cost of a layer's call.
-        runs[FLOOR_IN_A_LAYER] = floor(Multiply(dtype=case.policy))
-    return Contest(case.group, str(case), runs, case.bytes_moved, case.operations)
+    if not case.fuses:
+        runs[FLOOR] = floor(lambda x: x * 1.5)
+        if case.eager or frameworks.BACKEND == "torch":  # Tracing removes a layer call's cost.
+            runs[FLOOR_IN_A_LAYER] = floor(Multiply(dtype=case.policy))
+    facts = {"elements": math.prod(case.shape), "bytes": case.input_bytes}
+    return Contest(case.group, str(case), runs, case.bytes_moved, case.operations, facts)

@@ -2,19 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
 import keras_norm
-from keras_norm.benchmark import contenders, fisher, frameworks
+from keras_norm.benchmark import contenders, fisher, frameworks, networks
 from keras_norm.benchmark.cases import BATCH_NORM, CROSS_MAP, SCALE_SHIFT, Case
-from keras_norm.benchmark.contenders import OURS, STOCK
+from keras_norm.benchmark.contenders import APART, OURS, STOCK
+from keras_norm.benchmark.layers import tensors
 from keras_norm.benchmark.timing import Contest, check_agreement
 
 Maker = Callable[[], Contest]
+BARE = "no norms, adds or activations"
 _STEPS, _DEPTH = 8, 4
 
 
@@ -30,7 +33,7 @@ def _check_predictions(models: dict[str, keras.Model], x: Any) -> None:
 
 class Peer(keras.Layer):
     def call(self, inputs: Any) -> Any:
-        return contenders.cross_map_peer(-1)[1].apply(inputs, (), ())[0]
+        return contenders.cross_map_peer(-1)[1].apply((inputs,), (), ())[0]
 
 
 def _deep_models(layer: str, shape: tuple[Any, ...], jit_compile: bool) -> dict[str, keras.Model]:
@@ -84,45 +87,40 @@ def _varying_lengths() -> Contest:
     return Contest("varying lengths", "32 x 200 to 375 x 128", runs)
 
 
-def interfaces() -> Iterator[Maker]:
+def _interfaces(_: Namespace) -> Iterator[Maker]:
     layers, methods = (BATCH_NORM, CROSS_MAP, SCALE_SHIFT), ("fit", "predict")
     for jit_compile, layer, method in itertools.product((False, True), layers, methods):
         yield functools.partial(_interface, layer, method, jit_compile)
     yield _varying_lengths
 
 
-def _without_normalization(layer: keras.Layer) -> keras.Layer:
-    if isinstance(layer, keras.layers.BatchNormalization):
-        return keras.layers.Identity(name=layer.name)
-    return type(layer).from_config(layer.get_config())
-
-
-def _application(name: str, training: bool) -> Contest:
-    stock = getattr(keras.applications, name)(weights=None, input_shape=(128, 128, 3), classes=10)
-    x, y = _random(8, 128, 128, 3), np.arange(8)
-    models = {OURS: keras_norm.convert(stock), STOCK: stock}
-    if not training:
-        models["folded"] = keras_norm.fold(stock, verbose=False)
+def _whole_step(name: str, batch: int, pixels: int) -> Contest:
+    stock = networks.build(name, pixels)
+    x, y = _random(batch, pixels, pixels, 3), np.arange(batch) % networks.CLASSES
+    models = {OURS: keras_norm.convert(stock, fuse=True), APART: keras_norm.convert(stock)}
+    models[STOCK] = stock
     _check_predictions(models, x)
-    if not training:
-        runs = {key: functools.partial(model.predict_on_batch, x) for key, model in models.items()}
-        return Contest(f"{name}, predict", "8x128x128x3", runs)
-    bare = keras.models.clone_model(stock, clone_function=_without_normalization)
-    for layer in bare.layers:  # Without normalization the signal would fade into slow subnormals.
-        for kernel in (w for w in layer.weights if w.name == "kernel" and len(w.shape) == 4):
-            depthwise = isinstance(layer, keras.layers.DepthwiseConv2D)
-            fan_in = np.prod(kernel.shape[: 2 if depthwise else 3])
-            kernel.assign(_random(*kernel.shape) / np.float32(np.sqrt(fan_in)))
-    models["no normalization"] = bare
+    models[BARE] = networks.without_sites(stock)
     for model in models.values():
         model.compile(keras.optimizers.SGD(1e-6), "sparse_categorical_crossentropy")
     runs = {key: functools.partial(model.train_on_batch, x, y) for key, model in models.items()}
-    return Contest(f"{name}, training step", "8x128x128x3", runs)
+    return Contest(f"{name}, training step", "x".join(map(str, x.shape)), runs)
 
 
-def applications() -> Iterator[Maker]:
-    for name, training in itertools.product(("ResNet50", "MobileNetV2"), (True, False)):
-        yield functools.partial(_application, name, training)
+def _prediction(name: str, batch: int, pixels: int) -> Contest:
+    stock, x = networks.build(name, pixels), _random(batch, pixels, pixels, 3)
+    models = {OURS: keras_norm.convert(stock, fuse=True), STOCK: stock}
+    models["folded"] = keras_norm.fold(stock, verbose=False)
+    _check_predictions(models, x)
+    runs = {key: functools.partial(model.predict_on_batch, x) for key, model in models.items()}
+    return Contest(f"{name}, predict", "x".join(map(str, x.shape)), runs)
+
+
+def _for_each_network(
+    contest: Callable[[str, int, int], Contest], options: Namespace
+) -> list[Maker]:
+    sizes = options.batch or 8, options.pixels
+    return [functools.partial(contest, name, *sizes) for name in options.networks]
 
 
 def _blocks(count: int) -> keras.Model:
@@ -131,36 +129,57 @@ def _blocks(count: int) -> keras.Model:
         x = keras.layers.ReLU()(
             keras.layers.BatchNormalization()(keras.layers.Conv2D(16, 3, padding="same")(x))
         )
-    return keras.Model(inputs, x)
+    return keras.Model(inputs, keras.layers.Conv2D(16, 1)(x))
+
+
+_TOOLS: dict[str, Callable[[keras.Model, np.ndarray], object]] = {
+    "convert": lambda model, _: keras_norm.convert(model),
+    "convert in place": lambda model, _: keras_norm.convert(model, inplace=True, fuse=True),
+    "revert": lambda model, _: keras_norm.revert(model),
+    "revert in place": lambda model, _: keras_norm.revert(model, inplace=True),
+    "prune": lambda model, _: keras_norm.prune(model, 0.5, verbose=False),
+    "fold": lambda model, _: keras_norm.fold(model, verbose=False),
+    "recalibrate": lambda model, x: keras_norm.recalibrate(model, x, verbose=0),
+    "diagnose": lambda model, x: keras_norm.diagnose(model, x, verbose=0),
+}
+_INVERSES = {"convert in place": "revert in place", "revert in place": "convert in place"}
 
 
 def _tool(name: str, grows: str) -> Contest:
-    def run(factor: int) -> Callable[[], Any]:
+    runs, undo = {}, {}
+    for size, factor in (("1x", 1), ("10x", 10)):
         model = _blocks(2 * factor if grows == "model" else 2)
-        data = [_random(256 * (factor if grows == "data" else 1), 16, 16, 16)]
-        arguments = data if name in ("recalibrate", "diagnose") else []
-        options = {} if name == "convert" else {"verbose": 0}
-        return functools.partial(getattr(keras_norm, name), model, *arguments, **options)
+        x = _random(256 * (factor if grows == "data" else 1), 16, 16, 16)
+        if name.startswith("revert"):
+            _TOOLS["convert in place"](model, x)
+        runs[size] = functools.partial(_TOOLS[name], model, x)
+        if name in _INVERSES:
+            undo[size] = functools.partial(_TOOLS[_INVERSES[name]], model, x)
+    return Contest(f"{name}, growing {grows}", "2 blocks, 256 images", runs, undo=undo)
 
-    return Contest(
-        f"{name}, growing {grows}", "2 blocks, 256 images", {"1x": run(1), "10x": run(10)}
-    )
+
+def _residual() -> Contest:
+    runs = {}
+    for size, batch in (("1x", 8), ("10x", 80)):
+        case = Case("", (batch, 16, 16, 256), activation="relu", residual=True)
+        subject, (inputs, dy, _) = contenders.stack(case, contenders.our_layers), tensors(case)
+        runs[size] = frameworks.prepare(subject, inputs, dy, backward=True, eager=False)
+    return Contest("residual, growing data", "8x16x16x256", runs)
 
 
-def tools() -> Iterator[Maker]:
-    for name in ("convert", "fold", "recalibrate", "diagnose"):
+def _tools(_: Namespace) -> Iterator[Maker]:
+    for name in _TOOLS:
         yield functools.partial(_tool, name, "model")
     for name in ("recalibrate", "diagnose"):
         yield functools.partial(_tool, name, "data")
+    yield _residual
 
 
-def fisher_estimate() -> Iterator[Maker]:
-    yield lambda: Contest("Fisher diagonal", "batch 128", fisher.contenders())
-
-
-SUITES: dict[str, Callable[[], Iterator[Maker]]] = {
-    "interfaces": interfaces,
-    "models": applications,
-    "tools": tools,
-    "fisher": fisher_estimate,
+SUITES: dict[str, Callable[[Namespace], Iterable[Maker]]] = {
+    "models": functools.partial(_for_each_network, _whole_step),
+    "predict": functools.partial(_for_each_network, _prediction),
+    "interfaces": _interfaces,
+    "tools": _tools,
+    "fisher": lambda _: [lambda: Contest("Fisher diagonal", "batch 128", fisher.contenders())],
 }
+"""Each takes the command's options."""

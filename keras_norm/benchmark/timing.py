@@ -1,6 +1,7 @@
 """Checks that contenders agree, and times them side by side."""
 
 import random
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,20 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_norm.kernels import dispatch
-
 Row = dict[str, Any]
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 300
 
 
 class Contest(NamedTuple):
-    """`runs` are timed against the first of them, which is ours."""
+    """`runs` are timed against the first of them, which is ours.
+
+    Attributes:
+        facts: For the summary. Each row gets them, and no table shows them.
+        undo: What must follow each run, by the run's name. It is not timed.
+    """
 
     group: str
     case: str
     runs: Mapping[str, Callable[[], Any]]
     bytes_moved: int | None = None
     operations: int | None = None
+    facts: Mapping[str, Any] = {}
+    undo: Mapping[str, Callable[[], Any]] = {}
 
 
 def check_agreement(name: str, actual: Any, expected: Any, tolerance: float) -> None:
@@ -32,15 +38,27 @@ def check_agreement(name: str, actual: Any, expected: Any, tolerance: float) -> 
         raise AssertionError(f"{name} disagrees: relative error {error:.1e}, above {tolerance}")
 
 
-def _path(run: Callable[[], Any]) -> str:
-    before = dispatch.served()
-    run()
-    return "kernel" if dispatch.served() - before else "framework"
+def _kernel_calls() -> int:
+    """Without importing the CPU kernels, which need Numba."""
+    dispatch = sys.modules.get("keras_norm.kernels.cpu.dispatch")
+    return 0 if dispatch is None else dispatch.served().total()
 
 
 def measure(contest: Contest, seconds: float) -> list[Row]:
     """Medians of rounds in shuffled order, for about `seconds` to each contender."""
-    paths = {name: _path(run) for name, run in contest.runs.items()}
+
+    def timed(name: str) -> float:
+        start = time.perf_counter()
+        contest.runs[name]()
+        elapsed = time.perf_counter() - start
+        contest.undo.get(name, lambda: None)()
+        return elapsed
+
+    paths = {}
+    for name in contest.runs:  # This round is also the warm-up.
+        before = _kernel_calls()
+        timed(name)
+        paths[name] = "CPU kernel" if _kernel_calls() > before else "other"
     times: dict[str, list[float]] = {name: [] for name in contest.runs}
     order, deadline = list(contest.runs), time.perf_counter() + seconds * len(times)
     for completed in range(_MOST_ROUNDS):
@@ -48,9 +66,7 @@ def measure(contest: Contest, seconds: float) -> list[Row]:
             break
         random.shuffle(order)
         for name in order:
-            start = time.perf_counter()
-            contest.runs[name]()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(timed(name))
     quartiles = {name: np.percentile(samples, (25, 50, 75)) for name, samples in times.items()}
     ours = next(iter(quartiles.values()))[1]
     return [
@@ -64,6 +80,7 @@ def measure(contest: Contest, seconds: float) -> list[Row]:
             "ratio": median / ours,
             "GB/s": contest.bytes_moved and contest.bytes_moved / median / 1e9,
             "GFLOP/s": contest.operations and contest.operations / median / 1e9,
+            "facts": contest.facts,
         }
         for name, (low, median, high) in quartiles.items()
     ]
