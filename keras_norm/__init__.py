@@ -9,7 +9,7 @@ from keras_norm.layers import (
 )
 from keras_norm.ops.replicas import unreplicated
 from keras_norm.saving import custom_objects
-from keras_norm.tools import convert, diagnose, fold, recalibrate
+from keras_norm.tools import convert, diagnose, fold, recalibrate, revert
 
 __version__ = "0.2.0"
 
@@ -27,5 +27,6 @@ __all__ = [
     "ops",
     "port",
     "recalibrate",
+    "revert",
     "unreplicated",
 ]

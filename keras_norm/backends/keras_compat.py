@@ -59,7 +59,8 @@ def remove(layer: keras.Layer, name: str) -> None:
     if isinstance(value, keras.Variable):
         layer._untrack_variable(value)
     layer._tracker.untrack(value)
-    delattr(layer, name)
+    with contextlib.suppress(AttributeError):  # TensorFlow sets nothing that the class has already.
+        delattr(layer, name)
 
 
 def change_class(layer: keras.Layer, cls: type) -> None:

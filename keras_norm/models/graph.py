@@ -1,6 +1,6 @@
 """The calls that a Functional or Sequential model makes. Keras has no public view of them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,20 +9,33 @@ import keras
 from keras_norm.models.calls import bind
 from keras_norm.models.layers import overrides
 
-_BEHAVIOUR = ("call", "__call__", "train_step", "test_step", "predict_step", "compute_loss")
+_STEPS = ("train_step", "test_step", "predict_step", "compute_loss")
 
 
-def obstacle(model: keras.Layer) -> str | None:
-    """Why `model` cannot be rebuilt from its graph, if it cannot."""
+def function_of(model: keras.Operation) -> keras.Function | None:
+    """The graph of a Functional or Sequential model. None for any other layer."""
+    if isinstance(model, keras.Sequential):
+        return model._functional
+    return model if isinstance(model, keras.Function) else None
+
+
+def why_no_graph(model: keras.Layer) -> str | None:
+    """Why a call of `model` is not just a run through a graph, if it is not."""
     kind = type(model).__name__
     if not isinstance(model, (keras.Function, keras.Sequential)):
         return f"its class, {kind}, calls its layers from code and has no graph"
-    if isinstance(model, keras.Sequential) and model._functional is None:
+    if function_of(model) is None:
         return "it is a Sequential model without a single known input shape"
-    # A constructor of its own means that the copy must be a plain model, without these methods.
-    lost = _BEHAVIOUR if overrides(model, "__init__") else _BEHAVIOUR[:2]
-    if methods := overrides(model, *lost):
-        return f"its class, {kind}, has its own `{methods[0]}`"
+    return f"its class, {kind}, has its own `call`" if overrides(model, "call") else None
+
+
+def obstacle(model: keras.Layer) -> str | None:
+    """Why a model that is rebuilt from the graph of `model` would not train as it does, if so."""
+    if problem := why_no_graph(model):
+        return problem
+    # A constructor of its own means that the copy may be a plain model, without these methods.
+    if methods := overrides(model, "__call__", *(_STEPS if overrides(model, "__init__") else ())):
+        return f"its class, {type(model).__name__}, has its own `{methods[0]}`"
     in_graph = {id(weight) for layer in model.layers for weight in layer.weights}
     if any(id(weight) not in in_graph for weight in model.weights):
         return "it has weights outside its graph"
@@ -31,11 +44,14 @@ def obstacle(model: keras.Layer) -> str | None:
 
 @dataclass(eq=False)
 class Call:
+    """One call in one graph. Models that were cut from the same tensors share Keras's `node`."""
+
     graph: "Graph"
     operation: keras.Operation
     args: Any
     kwargs: dict[str, Any]
     outputs: list[keras.KerasTensor]
+    node: Any
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -61,22 +77,31 @@ class Call:
         regularized = getattr(source, "activity_regularizer", None) is not None
         return self.graph.readers[id(self.input)] == 1 and not regularized
 
+    @property
+    def consumers(self) -> "list[Call] | None":
+        """The calls that read the result. None if it is a model's output or is regularized."""
+        if self.is_output or getattr(self.operation, "activity_regularizer", None) is not None:
+            return None
+        return self.graph.consumers[id(self.outputs[0])]
+
 
 class Graph:
     """One model's calls, in the order in which they run. A nested model is one call."""
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
-        self.function = model._functional if isinstance(model, keras.Sequential) else model
+        self.function: Any = function_of(model)
         self.calls: list[Call] = []
         self.outputs = set(map(id, self.function.outputs))
         self.readers = Counter(self.outputs)
+        self.consumers: dict[int, list[Call]] = defaultdict(list)
         for _, nodes in sorted(self.function._nodes_by_depth.items(), reverse=True):
             for node in nodes:
                 if not node.is_input:
                     given = node.arguments
-                    self.calls.append(
-                        Call(self, node.operation, given.args, given.kwargs, node.outputs)
-                    )
-                    self.readers.update(map(id, node.input_tensors))
+                    call = Call(self, node.operation, given.args, given.kwargs, node.outputs, node)
+                    self.calls.append(call)
+                    for key in map(id, node.input_tensors):
+                        self.readers[key] += 1
+                        self.consumers[key].append(call)
         self.producers = {id(tensor): call for call in self.calls for tensor in call.outputs}

@@ -13,6 +13,7 @@ from keras_norm.layers import BatchNormalization, MovingStatsNormalization
 from keras_norm.layers.warmup import Warmup
 
 NORMS = (keras.layers.BatchNormalization, MovingStatsNormalization, BatchNormalization)
+STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 # The methods through which a subclass can change what a norm, dense layer or convolution computes.
 _COMPUTATION = ("call", "kernel", "convolution_op")
 
@@ -56,9 +57,12 @@ def overrides(layer: keras.Layer, *methods: str) -> list[str]:
     return [name for name in methods if any(name in vars(cls) for cls in user_classes(layer))]
 
 
-def subclass_note(layer: keras.Layer) -> str | None:
-    """Why `layer` may not compute what its Keras or keras_norm class does, or None if it does."""
-    if methods := overrides(layer, *_COMPUTATION):
+def subclass_note(layer: keras.Layer, *others: str) -> str | None:
+    """Why `layer` may not compute what its Keras or keras_norm class does, or None if it does.
+
+    `others` are further methods that the caller relies on.
+    """
+    if methods := overrides(layer, *_COMPUTATION, *others):
         return f"its class, {type(layer).__name__}, is a subclass with its own `{methods[0]}`"
     return None
 
@@ -76,14 +80,18 @@ def chosen(model: keras.Layer, layers: Any, among: Iterable[keras.Layer]) -> lis
         for key in {layer, path, layer.name}:
             known[key].append(layer)
     single = isinstance(layers, str | keras.Layer) or not isinstance(layers, Iterable)
-    for choice in [layers] if single else layers:
+    wrong, choices = [], [layers] if single else list(layers)
+    for choice in choices:
         roots = known[choice] if isinstance(choice, str | keras.Layer) else []
         inside = [layer for root in roots for layer in layer_paths(root) if layer in among]
-        if not inside:
-            names = [paths[layer] for layer in among]
-            requirement = f"layers, names or paths that are or hold some of {names}"
-            raise arguments.invalid("layers", choice, requirement)
         found.update(inside)
+        # A slice of `model.layers` has layers of every kind, but a name is there for a reason.
+        if not (inside or (roots and isinstance(choice, keras.Layer))):
+            wrong.append(choice)
+    if wrong or (choices and not found):
+        names = [paths[layer] for layer in among]
+        requirement = f"layers, names or paths that are or hold some of {names}"
+        raise arguments.invalid("layers", (wrong or choices)[0], requirement)
     return [layer for layer in among if layer in found]
 
 
@@ -95,6 +103,14 @@ def activation_of(layer: keras.Layer) -> Any:
     """The activation that `layer` applies last, or None."""
     activation = getattr(layer, "activation", None)
     return None if activation is keras.activations.linear else activation
+
+
+def policy_of(layer: keras.Layer) -> keras.DTypePolicy:
+    """The layer's own dtype policy, also where it was given a `DTypePolicyMap`."""
+    policy = layer.dtype_policy
+    if isinstance(policy, keras.dtype_policies.DTypePolicyMap):
+        return policy[layer.path] if layer.path else policy.default_policy
+    return policy
 
 
 def reduced_axes(norm: keras.Layer) -> tuple[int, ...]:

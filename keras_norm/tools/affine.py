@@ -8,7 +8,7 @@ import numpy as np
 from keras_norm import axes
 from keras_norm.layers import ScaleShift
 from keras_norm.models.graph import Call
-from keras_norm.models.layers import reduced_axes, wide
+from keras_norm.models.layers import policy_of, reduced_axes, wide
 
 # Multiplying before centring loses as many bits as the mean has beyond the output. These limits
 # keep the loss under 2e-5 of the output in float32, and within two bits in 16.
@@ -23,6 +23,10 @@ class Affine(NamedTuple):
     centre: np.ndarray
     shift: np.ndarray
     magnitude: float  # Of the outputs.
+
+    def cancels_in(self, dtype: str) -> bool:
+        """Whether scaling before centring would lose too much in `dtype`."""
+        return self.cancels(_MOST_CANCELLATION_IN_16_BITS if "16" in dtype else MOST_CANCELLATION)
 
     def cancels(self, limit: float, bias: Any = 0) -> bool:
         """Whether `scale * (x - bias)` is more than `limit` times as large as the result."""
@@ -92,9 +96,9 @@ def as_layers(
 
     narrow = "16" in norm.variable_dtype
     layers, shift = [], affine.shift - affine.scale * affine.centre
-    if affine.cancels(_MOST_CANCELLATION_IN_16_BITS if narrow else MOST_CANCELLATION):
+    if affine.cancels_in(norm.variable_dtype):
         dtype = "float32" if narrow else norm.variable_dtype
         layers, shift = [layer(f"{norm.name}_centre", dtype, shift=-affine.centre)], affine.shift
     if not fits(norm.variable_dtype, affine.scale, shift):
         return None
-    return [*layers, layer(name, norm.dtype_policy, scale=affine.scale, shift=shift)]
+    return [*layers, layer(name, policy_of(norm), scale=affine.scale, shift=shift)]

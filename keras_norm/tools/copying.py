@@ -1,4 +1,4 @@
-"""Copies of layers that compute the same and share no weights with the original."""
+"""Layers that are made from the configuration of another, and share no weights with it."""
 
 import functools
 import numbers
@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_norm.models.layers import layer_paths, user_classes
+from keras_norm.models.layers import layer_paths, policy_of, user_classes
 
 _PLAIN = (numbers.Number, str, np.ndarray, np.generic, type(None))
 _SETTINGS = {"autocast", "_supports_masking", "_trainable", "supports_jit"}
@@ -35,11 +35,15 @@ def _is_setting(value: Any) -> bool:
     return isinstance(value, _PLAIN) or (ops.is_tensor(value) and not is_weight)
 
 
-def _failure(layer: keras.Layer, problem: str) -> ValueError:
-    return ValueError(
-        f"Layer '{layer.name}' ({type(layer).__name__}) cannot be copied into the new model: "
-        f"{problem}. Give it a `get_config` and `from_config` that recreate it, as saving needs."
-    )
+class CopyError(ValueError):
+    """A layer cannot be copied."""
+
+    def __init__(self, layer: keras.Operation, problem: str) -> None:
+        super().__init__(
+            f"Layer '{layer.name}' ({type(layer).__name__}) cannot be copied into the new model: "
+            f"{problem}. Give it a `get_config` and `from_config` that recreate it, as saving "
+            "needs. `convert` and `revert` need no copy with `inplace=True`."
+        )
 
 
 def from_config(layer: keras.Layer, cls: Any = None, **changes: Any) -> keras.Layer:
@@ -52,6 +56,11 @@ def from_config(layer: keras.Layer, cls: Any = None, **changes: Any) -> keras.La
     try:
         with keras.saving.custom_object_scope(custom):
             config = layer.get_config()
+            if (
+                isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap)
+                and not inside[1:]
+            ):
+                config["dtype"] = policy_of(layer)  # The new layer will have another path.
             if not user_classes(layer):  # A lambda cannot be serialized safely.
                 functions = vars(layer).items()
                 config |= {
@@ -59,18 +68,8 @@ def from_config(layer: keras.Layer, cls: Any = None, **changes: Any) -> keras.La
                 }
             twin = (cls or type(layer)).from_config({**config, **changes})
     except Exception as error:
-        raise _failure(layer, f"{type(error).__name__}: {str(error).strip()}") from error
+        raise CopyError(layer, f"{type(error).__name__}: {str(error).strip()}") from error
     twin.name = layer.name
-    return twin
-
-
-def without_weights(operation: keras.Operation) -> keras.Operation:
-    """A copy of an operation that has no variables, whether or not it can be serialized."""
-    twin = object.__new__(type(operation))
-    vars(twin).update(vars(operation))
-    for name in ("_inbound_nodes", "_outbound_nodes", "_losses", "_loss_ids"):
-        if name in vars(twin):
-            setattr(twin, name, set() if name == "_loss_ids" else [])
     return twin
 
 
@@ -86,7 +85,7 @@ def _pairs(layer: keras.Layer, twin: keras.Layer) -> Iterator[tuple[keras.Layer,
         twin.build_from_config(layer.get_build_config())
     yield layer, twin
     if list(map(type, layer._layers)) != list(map(type, twin._layers)):
-        raise _failure(layer, "its configuration gives other layers inside it")
+        raise CopyError(layer, "its configuration gives other layers inside it")
     for parts in zip(layer._layers, twin._layers, strict=True):
         yield from _pairs(*parts)
 
@@ -102,6 +101,6 @@ def fill(layer: keras.Layer, twin: keras.Layer) -> None:
                 vars(copy)[name] = value
     describe = [[(tuple(v.shape), v.dtype) for v in one.variables] for one in (layer, twin)]
     if describe[0] != describe[1]:
-        raise _failure(layer, "its configuration gives other weights")
+        raise CopyError(layer, "its configuration gives other weights")
     for source, variable in zip(layer.variables, twin.variables, strict=True):
         assign(variable, source)

@@ -1,25 +1,43 @@
-"""Where a model's masks may come from."""
+"""Where the masks among some layers may come from."""
 
 import math
+from collections.abc import Collection
 
 import keras
 
-from keras_norm.models.layers import overrides
-from keras_norm.tools.rewriter import Rewriter
+from keras_norm import axes
+from keras_norm.models.layers import overrides, reduced_axes
 
 
-def may_hide_non_finite_values(rewriter: Rewriter) -> bool:
+def is_given(layer: keras.Layer) -> bool:
+    """Whether a call of `layer` in a graph has a `mask` argument."""
+    return any(node.arguments.kwargs.get("mask") is not None for node in layer._inbound_nodes)
+
+
+def may_hide_non_finite_values(layers: Collection[keras.Layer]) -> bool:
     """Under the masks of `Embedding` and of an ordinary `Masking`, values are like any others."""
-    return any(call.kwargs.get("mask") is not None for call in rewriter.calls) or any(
-        overrides(layer, "compute_mask")
+    return any(
+        is_given(layer)
+        or overrides(layer, "compute_mask")
         or (isinstance(layer, keras.layers.Lambda) and layer.mask is not None)
         or (isinstance(layer, keras.layers.Masking) and not math.isfinite(layer.mask_value))
-        for layer in rewriter.paths
+        for layer in layers
     )
 
 
-def may_exist(rewriter: Rewriter) -> bool:
-    return may_hide_non_finite_values(rewriter) or any(
+def may_exist(layers: Collection[keras.Layer]) -> bool:
+    return may_hide_non_finite_values(layers) or any(
         isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
-        for layer in rewriter.paths
+        for layer in layers
     )
+
+
+def is_ambiguous_for(norm: keras.Layer) -> bool:
+    """Whether our layer would refuse a `mask` argument of leading axes, as this one takes."""
+    shape = (norm.get_build_config() or {}).get("input_shape")
+    try:
+        if shape is not None:
+            axes.mask_axes(tuple(shape[:-1]), tuple(shape), reduced_axes(norm))
+    except ValueError:
+        return True
+    return False

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import keras
 from keras import tree
 
-from keras_norm.models.graph import Call, Graph, obstacle
-from keras_norm.models.layers import check_model, layer_paths, overrides, user_classes
-from keras_norm.tools import copying, modes
+from keras_norm.models.graph import Call, Graph, obstacle, why_no_graph
+from keras_norm.models.layers import check_model, layer_paths
+from keras_norm.tools import classes, modes
+from keras_norm.tools.cloning import Cloner
 
 
 class Replacement(NamedTuple):
@@ -22,6 +23,9 @@ class Replacement(NamedTuple):
 class Rewriter:
     """Set `plan[call]` for some of `calls`, then `build`. The original is never changed.
 
+    A model keeps its class and attributes, unless loading would then undo the changes. With
+    `for_inference`, the copy need only predict as the original does, so more models are in reach.
+
     Attributes:
         calls: Those of the model and of the graphs nested in it.
         calls_of: The same, for each operation.
@@ -29,9 +33,10 @@ class Rewriter:
         in_training: The layers that get `training=True` even during `predict`.
     """
 
-    def __init__(self, model: keras.Model, tool: str) -> None:
+    def __init__(self, model: keras.Model, tool: str, for_inference: bool = False) -> None:
         check_model(model)
-        if problem := obstacle(model):
+        self._for_inference = for_inference
+        if problem := self._obstacle(model):
             raise ValueError(
                 f"`{tool}` cannot rewrite the model '{model.name}': {problem}. Pass a Functional "
                 "or Sequential model: a part of this one, or its layers called on a `keras.Input`."
@@ -44,30 +49,45 @@ class Rewriter:
         self.hidden: dict[keras.Layer, str] = {}
         self._graphs: dict[keras.Model, Graph] = {}
         self._twins: dict[keras.Operation, keras.Operation] = {}
-        self._unfilled: list[keras.Layer] = []
+        self._clone = Cloner()
+        self._remade: dict[keras.Model, set[keras.Layer]] = {}
         self._read(model)
-        self._check_ties()
+        if not for_inference:
+            self._check_ties()
         pinned = any(call.kwargs.get("training") for call in self.calls)
         self.in_training: set[keras.Layer] = set()
         if pinned or modes.sensitive(self.hidden):
             self.in_training = self._trace(model)
 
+    def _obstacle(self, model: keras.Layer) -> str | None:
+        if problem := (why_no_graph if self._for_inference else obstacle)(model):
+            return problem
+        if classes.predicts_its_own_way(model) and classes.has_second_view(model):
+            return "it has its own `predict`, and shares layers with a model outside its graph"
+        return None
+
     def _read(self, model: keras.Model) -> None:
         self._graphs[model] = Graph(model)
+        self._remade[model] = classes.made_by_constructor(model)
+        fixed = self._remade[model] if classes.predicts_its_own_way(model) else ()
         for call in self._graphs[model].calls:
             layer = call.operation
+            if layer in fixed:
+                note = f"loading a {type(model).__name__} makes '{self.paths[layer]}' anew"
+                self.hidden |= dict.fromkeys(layer_paths(layer), note)
+                continue
             self.calls.append(call)
             self.calls_of[layer].append(call)
             if not isinstance(layer, keras.Layer) or layer in self._graphs:
                 continue
-            if problem := obstacle(layer):
+            if problem := self._obstacle(layer):
                 note = f"it is inside '{self.paths[layer]}', and {problem}"
                 self.hidden |= dict.fromkeys(list(layer_paths(layer))[1:], note)
             else:
                 self._read(layer)
 
     def _check_ties(self) -> None:
-        """Layers are copied one by one, which would part the weights that two of them hold."""
+        """Replacing one of them would part the weights that two layers hold."""
         layers = [o for o in self.calls_of if isinstance(o, keras.Layer) and o not in self._graphs]
         holders = Counter(id(weight) for layer in layers for weight in layer.weights)
         tied = [self.paths[o] for o in layers if any(holders[id(w)] > 1 for w in o.weights)]
@@ -90,11 +110,20 @@ class Rewriter:
 
     def build(self) -> keras.Model:
         model = self._twin(self.model)
-        for layer in self._unfilled:
-            copying.fill(layer, self._twins[layer])
+        self._keep_classes()
         if self.in_training:
             self._check_modes(model)
         return model
+
+    def _keep_classes(self) -> None:
+        changed = {call.operation: new.layers for call, new in self.plan.items()}
+        for old, layers in changed.items():
+            if old not in self._twins:  # An attribute that named it names what took its place.
+                self._clone.substitute(old, layers[0] if layers else None)
+        for old, remade in self._remade.items():
+            undone = any(part in changed for layer in remade for part in layer_paths(layer))
+            if old in self._twins and not (undone or classes.has_second_view(old)):
+                classes.adopt(self._twins[old], old, self._clone)
 
     def _check_modes(self, model: keras.Model) -> None:
         """Removing a call can change the order of parallel branches, and so who is in training."""
@@ -111,12 +140,9 @@ class Rewriter:
     def _twin(self, operation: keras.Operation) -> Any:
         if operation not in self._twins:
             if operation in self._graphs:
-                twin = self._model(self._graphs[operation])
-            elif getattr(operation, "variables", None):
-                twin = copying.from_config(operation)
-                self._unfilled.append(operation)
+                twin = self._clone.substitute(operation, self._model(self._graphs[operation]))
             else:
-                twin = copying.without_weights(operation)
+                twin = self._clone(operation)
             self._twins[operation] = twin
         return self._twins[operation]
 
@@ -129,17 +155,13 @@ class Rewriter:
         for tensor in graph.function.inputs:
             layer = tensor._keras_history.operation
             inputs[id(tensor)] = keras.layers.InputLayer.from_config(layer.get_config()).output
-        # A subclass that only adds methods keeps them.
-        keeps_class = user_classes(old) and not overrides(old, "__init__")
         if isinstance(old, keras.Sequential):
             layers = [layer for call in graph.calls for layer in self._replacement(call).layers]
-            cls = type(old) if keeps_class else keras.Sequential
-            model = cls([*inputs.values(), *layers], name=old.name)
+            model = keras.Sequential([*inputs.values(), *layers], name=old.name)
         else:
-            cls = type(old) if keeps_class else keras.Model
-            model = cls(*self._replay(graph, inputs), name=old.name)
+            model = keras.Model(*self._replay(graph, inputs), name=old.name)
         model._trainable = old.trainable  # The property would overwrite every layer's flag.
-        model._dtype_policy = old.dtype_policy
+        model._dtype_policy = self._clone(old.dtype_policy)
         model.activity_regularizer = old.activity_regularizer
         return model
 
@@ -163,6 +185,9 @@ class Rewriter:
             if call in self.plan and call.is_output:
                 result = self._named(call, result)
             tensors.update(zip(map(id, call.outputs), tree.flatten(result), strict=True))
+        made = (tensor for call in graph.calls for tensor in call.outputs)
+        for tensor in (*graph.function.inputs, *made):  # For the attributes that hold tensors.
+            self._clone.substitute(tensor, tensors[id(tensor)])
         return translate(graph.function.input), translate(graph.function.output)
 
     def _named(self, call: Call, result: keras.KerasTensor) -> keras.KerasTensor:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from keras import layers, tree
 
-from keras_norm import MovingStatsNormalization
+from keras_norm import MovingStatsNormalization, recalibrate
+from keras_norm.models.layers import layer_paths
 from tests import reference
 from tests.support import array, assert_close
 
@@ -52,6 +53,18 @@ def assert_same_outputs(new, old, x=None, tolerance=2e-5, training=False):
 
 def kinds(model):
     return [type(layer) for layer in model.layers if not isinstance(layer, layers.InputLayer)]
+
+
+def norms_in(model):
+    return [type(layer) for layer in layer_paths(model) if isinstance(layer, (Stock, Ours))]
+
+
+def settle(model, x, rng):
+    """Random weights, and statistics near the data's: with arbitrary ones the input fades."""
+    recalibrate(randomize(model), x, exact=False, verbose=0)
+    for weight in model.weights:
+        if weight.name == "moving_variance":
+            weight.assign(array(weight) * rng.uniform(1, 1.6, weight.shape))
 
 
 def snapshot(model):

@@ -18,6 +18,7 @@ from tests.tools.models import (
     both_norms,
     chain,
     kinds,
+    norms_in,
     randomize,
     sample,
 )
@@ -61,6 +62,82 @@ def test_convolutions(name, data_format):
 
     for use_bias in (True, False):
         assert_folds_to(build(use_bias), [cls, layers.Flatten])
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_a_norm_merges_into_the_next_convolution_unless_zeros_are_read(name, axis):
+    (rank, options), cls = CONVOLUTIONS[name], getattr(layers, name.split()[0])
+    options = options | {"data_format": "channels_first" if axis == 1 else "channels_last"}
+    cases = [
+        ({"kernel_size": 2}, True, "Transpose" not in name),
+        ({"kernel_size": 2, "padding": "same"}, True, False),
+        ({"kernel_size": 2, "padding": "same"}, False, True),
+        ({"kernel_size": 1, "padding": "same", "strides": 1, "use_bias": False}, True, True),
+        ({"kernel_size": 1, "padding": "same", "strides": 2}, True, "Transpose" not in name),
+    ]
+    for changes, shifts, merges in cases:
+        norm = Stock(axis) if shifts else ScaleShift(axis, shift=False)
+        model = chain((4,) * (rank + 1), norm, cls(**options | changes))
+        assert_folds_to(model, [cls] if merges else [type(norm), cls])
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(
+    ("equation", "shape", "bias_axes", "axis", "merges"),
+    [
+        ("abc,cd->abd", (3, 3), None, -1, True),
+        ("abc,ecd->abde", (3, 3, 3), "d", -1, True),
+        ("abc,cbd->ad", 3, None, (1, 2), True),
+        ("abc,cbd->ad", 3, "d", 1, True),
+        ("abc,bcd->abd", (3, 3), "d", 1, True),
+        ("...c,dc->...d", 3, "d", -1, True),
+        ("ab...,bd->ad...", 3, "d", 1, True),
+        ("abc,cd->abd", (3, 3), "d", 1, False),
+        ("abc,cd->ad", 3, "d", -1, False),
+    ],
+)
+def test_a_norm_merges_into_the_next_einsum_dense(equation, shape, bias_axes, axis, merges):
+    model = chain((3, 3), Ours(axis), layers.EinsumDense(equation, shape, bias_axes=bias_axes))
+    assert_folds_to(model, [*[ScaleShift] * (not merges), layers.EinsumDense])
+
+
+def two_readers(other):
+    return lambda x: layers.Add()([layers.Dense(3)(x), other(x)])
+
+
+AROUND = {
+    "after an activation": (lambda: [layers.Dense(3, "relu"), Stock(), layers.Dense(3)], 0),
+    "dropout after": (lambda: [Stock(), layers.Dropout(0.5), layers.Dense(3), Stock()], 0),
+    "dropout before": (lambda: [layers.Dense(3), layers.GaussianNoise(1.0), Stock()], 0),
+    "several": (lambda: [Stock(), layers.SpatialDropout1D(0.5), Stock(), layers.Dense(3)], 0),
+    "two hosts": (lambda: [Stock(), two_readers(layers.Dense(3))], 0),
+    "one host of two": (lambda: [Stock(), two_readers(layers.ReLU())], 1),
+    "another axis": (lambda: [Stock(1), layers.Dense(3)], 1),
+    "narrower dropout": (
+        lambda: [Stock(), layers.Dropout(0.5, dtype="float16"), layers.Dense(3)],
+        1,
+    ),
+    "Monte Carlo dropout": (
+        lambda: [
+            Stock(),
+            functools.partial(layers.Dropout(0.5, seed=1), training=True),
+            layers.Dense(3),
+        ],
+        1,
+    ),
+}
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("case", AROUND)
+def test_dense_layers_on_either_side(case):
+    steps, left = AROUND[case]
+    model = chain((3, 3), *steps())
+    folded = fold(model)
+    assert norms_in(folded) == [Stock] * left and ScaleShift not in kinds(folded)
+    assert_same_outputs(folded, model)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +199,7 @@ class OwnDense(layers.Dense):
 
 def second_reader(x):
     between = layers.Dense(3)(x)
-    return Stock(name="norm")(between) + between
+    return Ours(name="norm")(between) + between
 
 
 REASONS = {
@@ -142,7 +219,7 @@ REASONS = {
 
 @pytest.mark.parametrize("reason", REASONS)
 def test_scale_shift_stands_in_and_the_reason_is_printed(reason, capsys):
-    model = chain((3, 3), *REASONS[reason](Stock(name="norm")))
+    model = chain((3, 3), *REASONS[reason](Ours(name="norm")))
     folded = fold(model)
     assert type(folded.get_layer("norm")) is ScaleShift
     assert_same_outputs(folded, model)
@@ -159,7 +236,7 @@ def test_a_fused_activation_survives_without_a_layer_to_merge_into(activation):
 
 
 def test_a_shared_norm_is_merged_where_it_can_be():
-    norm = Stock()
+    norm = Ours()
     model = chain((3,), norm, layers.Dense(3), norm, layers.ReLU(), norm)
     folded = fold(model)
     assert sorted(kind.__name__ for kind in kinds(folded)) == ["Dense", "ReLU", "ScaleShift"]
@@ -189,7 +266,7 @@ def test_large_means_lose_no_accuracy(offset, dense):
     model = chain((3,), *identity, norm := Ours())
     norm.moving_mean.assign(norm.moving_mean + offset)
     x = sample(model) + np.float32(offset)
-    gamma, beta, *statistics, _ = map(array, norm.weights)
+    gamma, beta, *statistics = map(array, norm.weights)
     folded = fold(model)
     assert Ours not in kinds(folded)
     assert_close(folded(x), reference.batch_norm(x, gamma, beta, (0,), statistics=statistics))
@@ -199,10 +276,12 @@ def test_large_means_lose_no_accuracy(offset, dense):
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float16"])
 def test_sixteen_bits(Norm, policy):
     keras.config.set_dtype_policy(policy)
-    model = chain((3,), Norm(), layers.Dense(3), Norm(), layers.Flatten())
+    model = chain((3,), Ours(), layers.ReLU(), Norm(), layers.Dense(3), Norm(), layers.Flatten())
     keras.config.set_dtype_policy("float32")
     tolerance = 4 * 2.0 ** (-8 if "bfloat" in policy else -11)  # Four roundings.
-    folded = assert_folds_to(model, [ScaleShift, layers.Dense, layers.Flatten], tolerance=tolerance)
+    folded = assert_folds_to(
+        model, [ScaleShift, layers.ReLU, layers.Dense, layers.Flatten], tolerance=tolerance
+    )
     assert {layer.dtype_policy.name for layer in folded.layers[1:]} == {policy}
 
 
@@ -236,4 +315,4 @@ def test_nan_under_a_mask_is_still_cleared():
 
 def test_sequential():
     model = keras.Sequential([keras.Input((3,)), Stock(), layers.Dense(3), Stock()])
-    assert type(assert_folds_to(randomize(model), [ScaleShift, layers.Dense])) is keras.Sequential
+    assert type(assert_folds_to(randomize(model), [layers.Dense])) is keras.Sequential

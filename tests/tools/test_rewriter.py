@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 from keras_norm import ScaleShift
-from keras_norm.tools import convert, fold, recalibrate
-from tests.support import array
+from keras_norm.tools import convert, fold
+from tests.support import array, assert_close
 from tests.tools.models import (
     Ours,
     Stock,
@@ -20,13 +20,17 @@ from tests.tools.models import (
     assert_unchanged,
     chain,
     kinds,
+    norms_in,
     padded_tokens,
     randomize,
     sample,
+    settle,
     snapshot,
 )
 
-both_tools = pytest.mark.parametrize("tool", [convert, fold])
+both_tools = pytest.mark.parametrize(
+    "tool", [functools.partial(convert, fuse=True), fold], ids=["convert", "fold"]
+)
 
 
 def tangled(across_models):
@@ -50,7 +54,7 @@ def test_nested_and_shared_models_are_rewritten(tool):
     new = tool(model)
     assert_same_outputs(new, model)
     assert (new.name, new.output_names) == (model.name, model.output_names)
-    assert not any(type(layer) is Stock for layer in new._flatten_layers())
+    assert norms_in(new).count(Stock) == (tool is fold)  # The shared norm, which feeds a model.
     inner = new.get_layer("inner")
     assert type(inner) is keras.Sequential
     assert sum(inner in getattr(layer, "layers", ()) for layer in new.layers) == 1
@@ -151,15 +155,13 @@ class Holder(layers.Layer):
 
 
 @both_tools
-def test_what_cannot_be_copied_is_named(tool):
-    model = chain((3,), Stock(), Holder(layers.Dense(3)))
-    before = snapshot(model)
-    with pytest.raises(ValueError, match=r"(?s)'holder'.*cannot be copied.*get_config"):
-        tool(model)
-    assert_unchanged(model, before)
-    dense = layers.Dense(3, name="tied")
-    with pytest.raises(ValueError, match=r"'tied', 'holder'.*same weights"):
-        tool(chain((3,), dense, Stock(), Holder(dense)))
+def test_tied_weights_and_layers_without_a_configuration(tool):
+    dense = layers.Dense(3)
+    model = chain((3,), dense, layers.Activation("tanh"), Holder(dense), layers.Dense(3), Stock())
+    new = tool(model)
+    assert new.get_layer("holder").inner is new.get_layer(dense.name) is not dense
+    assert_same_outputs(new, model)
+    assert_same_outputs(tool(model := chain((3,), dense, Stock(), Holder(dense))), model)
 
 
 class OwnStep(keras.Model):
@@ -172,20 +174,59 @@ class OwnCall(keras.Sequential):
         return -super().call(inputs)
 
 
-@both_tools
-def test_subclassed_models(tool):
+@pytest.mark.backends("torch")
+def test_models_that_fold_refuses():
     model = Subclassed(name="mine")
-    with pytest.raises(ValueError, match="must be built"):
-        tool(model)
+    for tool in (convert, fold):
+        with pytest.raises(ValueError, match="must be built"):
+            tool(model)
+        with pytest.raises(ValueError, match="`model` must be a Keras model"):
+            tool("model.keras")
     model(np.ones((2, 3)))
     with pytest.raises(ValueError, match=r"'mine'.*Subclassed.*keras.Input"):
-        tool(model)
+        fold(model)
     with pytest.raises(ValueError, match="OwnCall, has its own `call`"):
-        tool(OwnCall([keras.Input((3,)), Stock()]))
-    with pytest.raises(ValueError, match="`model` must be a Keras model"):
-        tool("model.keras")
-    plain = chain((3,), Stock())
-    assert type(tool(OwnStep(plain.input, plain.output))) is OwnStep
+        fold(OwnCall([keras.Input((3,)), Stock()]))
+
+
+@both_tools
+def test_the_class_and_attributes_stay(tool):
+    plain = chain((3,), layers.Dense(3, name="dense"), Stock(), layers.ReLU(name="relu"))
+    model = OwnStep(plain.input, plain.output)
+    model.labels, model.first = ["cat"], model.get_layer("dense")
+    model.taps = {"relu": model.get_layer("relu").output}
+    new = tool(model)
+    assert (type(new), new.labels, new.first) == (OwnStep, ["cat"], new.get_layer("dense"))
+    assert_same_outputs(keras.Model(new.input, new.taps["relu"]), model)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Constructed(keras.Model):
+    def __init__(self, units=3, **kwargs):
+        inputs = keras.Input((3,))
+        outputs = Stock(name="norm")(layers.Dense(units)(inputs))
+        super().__init__(inputs, layers.ReLU()(outputs), **kwargs)
+
+    def get_config(self):
+        return {"name": self.name}
+
+
+@keras.saving.register_keras_serializable("tests")
+class Negating(Constructed):
+    def predict(self, x, **kwargs):
+        return super().predict(-x, **kwargs)
+
+
+@both_tools
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("cls", [Constructed, Negating])
+def test_a_model_that_its_constructor_makes_still_predicts_and_loads(tool, cls, tmp_path):
+    model = randomize(cls())
+    new, x = tool(model), sample(model)
+    assert isinstance(new, cls) == bool(norms_in(new)) == (tool is not fold or cls is Negating)
+    new.save(tmp_path / "new.keras")
+    for one in (new, keras.saving.load_model(tmp_path / "new.keras")):
+        assert_close(one.predict(x, verbose=0), model.predict(x, verbose=0))
 
 
 @both_tools
@@ -194,7 +235,7 @@ def test_a_mask_goes_exactly_as_far_as_before(tool, relu):
     steps = layers.Embedding(5, 3, mask_zero=True), layers.Dense(3), Stock(), relu(), Stock()
     model = chain((4,), *steps, layers.GlobalAveragePooling1D(), dtype="int32")
     new = tool(model)
-    assert Stock not in kinds(new)
+    assert kinds(new).count(Stock) == (tool is fold)
     assert_same_outputs(new, model, padded_tokens())
 
 
@@ -231,7 +272,7 @@ class Pinning(layers.Layer):
 
 
 def test_a_pin_inside_a_custom_layer_is_seen_too():
-    model = chain((3,), Stock(), Pinning(), layers.Dense(3), Stock())
+    model = chain((3,), Ours(), Pinning(), layers.Dense(3), Stock())
     folded = fold(model)
     assert kinds(folded) == [ScaleShift, Pinning, layers.Dense, Stock]
     assert_same_outputs(folded, model)
@@ -254,6 +295,7 @@ STEPS = {
     "other axes": lambda x, _: Ours(axis=(1, 2))(x),
     "scale": lambda x, _: ScaleShift(shift_first=True)(x),
     "relu": lambda x, _: layers.ReLU()(x),
+    "dropout": lambda x, _: layers.Dropout(0.5)(x),
     "skip": lambda x, earlier: x + earlier,
 }
 
@@ -266,28 +308,32 @@ def test_random_graphs_compute_the_same(steps):
     for step, back in steps:
         values.append(STEPS[step](values[-1], values[max(len(values) - 1 - back, 0)]))
     model = randomize(keras.Model(values[0], values[-1]))
-    converted = convert(model)
+    converted = convert(model, fuse=True)
     folded = fold(converted, verbose=False)
-    assert Stock not in kinds(converted) and not {Stock, Ours} & set(kinds(folded))
+    assert Stock not in kinds(converted) and not norms_in(folded)
     assert_same_outputs(converted, model)
     assert_same_outputs(folded, model)
 
 
 @pytest.mark.backends("torch")
-@pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MobileNetV2",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("ResNet50", "EfficientNetB0", "DenseNet121")
+        ),
+    ],
+)
 def test_applications(name, rng):
     options = {"input_shape": (32, 32, 3), "classes": 10, "classifier_activation": None}
-    model = randomize(getattr(keras.applications, name)(weights=None, **options))
-    # Statistics near the data's: with arbitrary ones, the input fades before it reaches the output.
+    model = getattr(keras.applications, name)(weights=None, **options)
     x = sample(model, 16) * (100 if name == "EfficientNetB0" else 1)
-    recalibrate(model, x, exact=False, verbose=0)
-    for weight in model.weights:
-        if weight.name == "moving_variance":
-            weight.assign(array(weight) * rng.uniform(1, 1.6, weight.shape))
-    converted, folded = convert(model), fold(model, verbose=False)
-    assert kinds(converted).count(Ours) == kinds(model).count(Stock)
-    assert Stock not in kinds(folded)
-    assert kinds(folded).count(ScaleShift) == (62 if name == "DenseNet121" else 0)
+    settle(model, x, rng)
+    converted, folded = convert(model, fuse=True), fold(model, verbose=False)
+    assert Stock not in kinds(converted)
+    assert norms_in(folded) == [Stock] * (62 if name == "DenseNet121" else 0)
     expected = array(model(x[:4]))
     errors = [np.abs(array(new(x[:4])) - expected).max() for new in (converted, folded)]
     print(f"{name}: convert {errors[0]:.1e}, fold {errors[1]:.1e}")

@@ -1,0 +1,148 @@
+"""Gives the residual and the activation of each norm to layers of their own, in place."""
+
+import contextlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import keras
+
+from keras_norm.layers import MovingStatsNormalization, swapping
+from keras_norm.layers.pass_through import PassThrough
+from keras_norm.models import editing
+from keras_norm.models.calls import bind
+from keras_norm.models.editing import Editor
+from keras_norm.models.graph import Call, function_of, why_no_graph
+from keras_norm.models.layers import activation_of, layer_paths, policy_of
+from keras_norm.ops.activations import recognize
+from keras_norm.tools import fusion, modes
+
+
+def _arguments(node: Any) -> dict[str, Any]:
+    return bind(node.operation.call, node.arguments.args, node.arguments.kwargs)
+
+
+def _residuals(norm: keras.Layer) -> dict[Any, keras.KerasTensor]:
+    given = {node: _arguments(node).get("residual") for node in norm._inbound_nodes}
+    return {node: residual for node, residual in given.items() if residual is not None}
+
+
+def is_fused(layer: keras.Layer) -> bool:
+    """Whether `separate` would change `layer` or one of its calls in a graph."""
+    if not isinstance(layer, MovingStatsNormalization):
+        return isinstance(layer, PassThrough)
+    has_keyword = any("residual" in _arguments(node) for node in layer._inbound_nodes)
+    return has_keyword or activation_of(layer) is not None
+
+
+def _given_a_residual(model: keras.Layer, norms: Collection[keras.Layer]) -> set[keras.Layer]:
+    """Those of `norms` that get one from code. Only a trace can tell."""
+    # Not every model can be traced: without a graph, Keras keeps its input shapes but no dtypes.
+    with contextlib.suppress(Exception):
+        if (function := function_of(model)) is not None:
+            return modes.given("residual", norms, model, function.input)
+        shapes = model._build_shapes_dict.values()
+        inputs = (keras.tree.map_shape_structure(keras.KerasTensor, shape) for shape in shapes)
+        return modes.given("residual", norms, model, *inputs)
+    return set()
+
+
+def obstacles(model: keras.Layer, models: list[keras.Model]) -> dict[keras.Layer, str]:
+    """The layers of `model` whose work `separate` cannot give to others, and why."""
+    holders = fusion.called_from_code(fusion.all_layers([*models, model]))
+    paths = layer_paths(model)
+    norms = [norm for norm in paths if isinstance(norm, MovingStatsNormalization)]
+    hidden = [norm for norm in norms if norm in holders or norm is model]
+    fused = {norm: "an activation" for norm in hidden if activation_of(norm) is not None}
+    if hidden and not fused:
+        fused = dict.fromkeys(_given_a_residual(model, hidden), "a residual")
+    fused |= {layer: "taken a layer's place" for layer in paths if isinstance(layer, PassThrough)}
+    problems = {}
+    for layer, what in fused.items():
+        if layer in holders or layer is model:
+            holder = holders.get(layer, model)
+            where = f"no layer can be put into '{holder.name}': {why_no_graph(holder)}"
+            problems[layer] = f"it has {what}, and {where}"
+    return problems
+
+
+def _replaced(layer: keras.Operation) -> Any:
+    """The layer or operation that a pass-through layer stands for, or None."""
+    if not (isinstance(layer, PassThrough) and layer.replaces):
+        return None
+    operation = keras.saving.deserialize_keras_object(layer.replaces)
+    operation.name = layer.name
+    if isinstance(operation, keras.Layer):
+        operation.trainable = layer.trainable
+        operation.activity_regularizer = layer.activity_regularizer
+    return operation
+
+
+def _append(editor: Editor, norm: keras.Layer, layer: keras.Layer, operands: dict) -> None:
+    """Put `layer` behind `norm`. As the last, it takes the regularizer and an output's name."""
+    layer.name = editor.unused_name(f"{norm.name}_{layer.name}")
+    outputs = (call.outputs[0] for call in editor.calls_of[norm] if call.is_output)
+    if any(tensor._keras_history.operation is norm for tensor in outputs):
+        layer.name, norm.name = norm.name, editor.unused_name(f"{norm.name}_norm")
+    layer.activity_regularizer, norm.activity_regularizer = norm.activity_regularizer, None
+    editor.append(norm, layer, operands)
+
+
+def _separate_activations(editor: Editor, norms: Iterable[keras.Layer]) -> None:
+    def accepts(norm: keras.Layer, calls: list[Call]) -> bool:
+        own, before = recognize(activation_of(norm)), [_replaced(c.operation) for c in calls]
+        return own is not None and all(one is not None and recognize(one) == own for one in before)
+
+    norms = [norm for norm in norms if activation_of(norm) is not None]
+    found = fusion.Followers(editor).activations(norms, accepts)
+    for layer in dict.fromkeys(call.operation for calls in found.values() for call in calls):
+        editor.replace(layer, _replaced(layer))
+    for norm in norms:
+        activation = activation_of(norm)
+        swapping.to_ours(norm, activation=None)
+        if norm not in found:
+            if not isinstance(activation, keras.Layer):
+                options = {"dtype": policy_of(norm), "trainable": norm.trainable}
+                activation = keras.layers.Activation(activation, name="activation", **options)
+            _append(editor, norm, activation, dict.fromkeys(norm._inbound_nodes))
+
+
+def _separate_adds(editor: Editor, norms: Iterable[keras.Layer]) -> None:
+    followers = fusion.Followers(editor)
+    for norm in norms:
+        residuals = _residuals(norm)
+        for node in norm._inbound_nodes:
+            given = _arguments(node)
+            inputs = given.pop("inputs")
+            if given.get("mask") is None and given.get("inputs_mask") is not None:
+                given["mask"] = given["inputs_mask"]
+            kept = {k: v for k, v in given.items() if "residual" not in k and k != "inputs_mask"}
+            editing.set_arguments(node, inputs, **kept)
+        if not residuals:
+            continue
+        readers = [followers.of(call) for call in editor.calls_of[norm]]
+        following: set[Any] = {None if reader is None else reader.operation for reader in readers}
+        after = following.pop()
+        is_add = not following and fusion.stands_for_add(after)
+        if not is_add or len(after._inbound_nodes) != len(residuals):
+            add = keras.layers.Add(name="add", dtype=policy_of(norm), trainable=norm.trainable)
+            _append(editor, norm, add, residuals)
+            continue
+        add = _replaced(after)
+        for node in after._inbound_nodes:
+            (result,) = node.input_tensors
+            operands = [result, residuals[norm._inbound_nodes[result._keras_history.node_index]]]
+            operands = operands[::-1] if after.residual_first else operands
+            editing.set_arguments(node, *([operands] if isinstance(add, keras.Layer) else operands))
+        editor.replace(after, add)
+
+
+def separate(editor: Editor, norms: Iterable[keras.Layer], layers: Iterable[keras.Layer]) -> None:
+    """Leave `norms` only normalizing, and no pass-through layer among `layers`."""
+    norms = [norm for norm in norms if norm in editor.calls_of]
+    _separate_activations(editor, norms)
+    editor.commit()
+    _separate_adds(editor, norms)
+    for layer in layers:
+        if isinstance(layer, PassThrough) and layer._inbound_nodes:
+            editor.replace(layer, keras.layers.Identity(name=layer.name, dtype=layer.dtype_policy))
+    editor.commit()
