@@ -78,6 +78,8 @@ def test_batch_norm(shape, axes, masked, threads):
     reduced = tuple(sorted(axis for axis in axes if axis < len(shape)))
     kept = tuple(n for axis, n in enumerate(shape) if axis not in reduced)
     x, dy, gamma, beta = normal(rng, shape, shape, kept, kept)
+    # Keeps a lone feature's sums from cancelling by chance to below the rounding of their terms.
+    dy += (x + 1) * np.float32(3 * np.sqrt(gamma.size / x.size) * (gamma.size == 1))
     mask = rng.random([n if rng.random() < 0.6 else 1 for n in shape]) < 0.8 if masked else None
     step = Step(BatchNorm(reduced, 0.1), AFFINE + ("mask",) * masked)
 

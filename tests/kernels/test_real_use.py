@@ -1,6 +1,6 @@
 """The kernels among threads, forks, thread settings and awkward installations."""
 
-import os
+import platform
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ops
-from keras_norm.kernels import calls, dispatch
+from keras_norm.kernels.cpu import dispatch
 from tests import reference
 from tests.support import BACKEND, ROOT, array, assert_close, normal, on_cpu, run_python
 
 SHAPE = (8, 1200, 32)
+on = pytest.mark.backends
 PREAMBLE = """
-import sys
+import os, sys
 import numpy as np
 {}
 import keras, keras_norm
@@ -77,12 +78,13 @@ print(child.exitcode)
 def test_pytorchs_thread_setting_is_followed_and_left_alone(rng, monkeypatch):
     import torch
 
-    given, run, before = [], dispatch.run, torch.get_num_threads()
-    monkeypatch.setattr(dispatch, "run", lambda *args: given.append(args[0]) or run(*args))
+    given, bind, before = [], dispatch.bind, torch.get_num_threads()
+    monkeypatch.setattr(dispatch, "bind", lambda *args: given.append(args[0]) or bind(*args))
     torch.set_num_threads(1)
     try:
         ops.batch_norm(normal(rng, SHAPE))
-        assert [np.frombuffer(settings)[calls.THREADS] for settings in given] == [1] * on_cpu()
+        position = dispatch.SETTINGS.names.index("threads")
+        assert [settings[position] for settings in given] == [1] * on_cpu()
         assert torch.get_num_threads() == 1
     finally:
         torch.set_num_threads(before)
@@ -95,41 +97,83 @@ def test_pytorchs_thread_setting_is_followed_and_left_alone(rng, monkeypatch):
 )
 def test_thread_settings_in_the_environment(environment, expected, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    program = "from keras_norm.kernels.team import limit; print(limit(), limit(2))"
+    program = "from keras_norm.kernels.cpu.runtime.threads import limit; print(limit(), limit(2))"
     assert run_python("-c", program, **environment).split() == [str(expected), "2"]
 
 
-@pytest.mark.backends("jax")
-def test_without_numba():
-    program = PREAMBLE.format("sys.modules['numba'] = None") + "check(); print('right')"
-    assert "right" in run_python("-c", program)
+@pytest.mark.parametrize(
+    ("setting_up", "cause"),
+    [
+        pytest.param("sys.modules['numba'] = None", "not installed", marks=on("jax")),
+        pytest.param("sys.modules['llvmlite.ir'] = None", "cannot be imported", marks=on("torch")),
+        pytest.param("os.environ['NUMBA_DISABLE_JIT'] = '1'", "DISABLE_JIT", marks=on("torch")),
+    ],
+)
+def test_without_a_working_numba_there_is_one_warning(setting_up, cause):
+    program = """
+import warnings
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    check()
+    assert_close(keras_norm.ops.batch_norm(x), reference.batch_norm(x, [1] * 32, [0] * 32, (0, 1)))
+print(*[w.message for w in caught if "keras_norm" in str(w.message)], sep="\\n")
+"""
+    (warning,) = run_python("-c", PREAMBLE.format(setting_up) + program).splitlines()
+    assert cause in warning
+
+
+def test_importing_the_package_afresh():
+    program = """
+import gc
+check()
+for name in [name for name in sys.modules if name.startswith("keras_norm")]:
+    del sys.modules[name]
+import keras_norm
+gc.collect()
+x = x[1:]
+check()
+assert_close(keras_norm.ops.batch_norm(x), reference.batch_norm(x, [1] * 32, [0] * 32, (0, 1)))
+print(sys.modules["keras_norm.kernels.cpu.dispatch"].served().total())
+"""
+    assert not on_cpu() or run_python("-c", PREAMBLE.format("") + program).split() == ["3"]
 
 
 @pytest.mark.backends("jax")
-@pytest.mark.parametrize("writable_home", [True, False])
-def test_a_read_only_installation(tmp_path, writable_home):
+def test_a_read_only_installation_compiles_once_and_says_so(tmp_path):
     shutil.copytree(
         ROOT / "keras_norm", tmp_path / "keras_norm", ignore=shutil.ignore_patterns("__pycache__")
     )
     # Permissions do not stop root, but a file in the place of the folder does.
-    (tmp_path / "keras_norm/kernels/__pycache__").touch()
-    cache = tmp_path / "cache" if writable_home else os.devnull
-    program = PREAMBLE.format("") + "check(); print(keras_norm.__file__)"
-    printed = run_python("-c", program, cwd=tmp_path, XDG_CACHE_HOME=str(cache), NUMBA_CACHE_DIR="")
-    assert str(tmp_path) in printed
-    assert bool(list(tmp_path.rglob("*.nbc"))) == writable_home
+    (tmp_path / "keras_norm/kernels/cpu/__pycache__").touch()
+    program = PREAMBLE.format("sys.stderr = sys.stdout") + "check(); print(keras_norm.__file__)"
+    home = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
+    first, second = (run_python("-c", program, cwd=tmp_path, **home) for _ in range(2))
+    assert str(tmp_path / "keras_norm") in first
+    assert first.count("compiling") == 1
+    assert str(tmp_path / "cache") in first
+    assert "compiling" not in second
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="It names processors of that kind.")
+@pytest.mark.slow
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", "+sse2,+avx,+f16c"])
+def test_processors_with_narrower_vectors(features, tmp_path):
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    environment = {"KERAS_BACKEND": "numpy", "NUMBA_CACHE_DIR": str(tmp_path), **target}
+    run_python("-m", "pytest", "tests/kernels/test_layouts.py", **environment)
 
 
 @pytest.mark.backends("numpy")
 def test_more_threads_than_cores_and_several_callers():
     program = """
 from concurrent.futures import ThreadPoolExecutor
-from keras_norm.backends.operations import BatchNorm, Step
+from keras_norm.maths.operations import BatchNorm, Step
 from tests.support import run_kernel
 x = np.tile(x, (4, 1, 1))
 def work(i):
     y, ones = np.empty_like(x), np.ones(32, "float32")
-    step = Step(BatchNorm((0, 1), 1e-3, False))
+    step = Step(BatchNorm((0, 1), 1e-3), ("x", "gamma", "beta"))
     run_kernel(step, [x + i, ones, 0 * ones], [y, np.empty((4, 32), "float32")], threads=9)
     assert_close(y, reference.batch_norm(x + i, ones, 0 * ones, (0, 1)))
 print(len(list(ThreadPoolExecutor(3).map(work, range(90)))))

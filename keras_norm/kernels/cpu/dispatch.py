@@ -97,7 +97,7 @@ def settings(step: Step, dtype: str, thread_setting: int = 0, *, load: bool = Tr
     values["kernel"] = number = int(np.ravel_multi_index(indices, _COUNTS))
     if load:
         _load(number)
-    offsets = [(REQUEST.fields or {})[name][1] for name in names]
+    offsets = [native.offset(REQUEST, name) for name in names]
     return np.array([*[values.get(name, 0) for name in SETTINGS.names or ()], *offsets], np.float64)
 
 

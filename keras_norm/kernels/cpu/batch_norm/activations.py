@@ -13,14 +13,15 @@ if TYPE_CHECKING:  # `why_not` reads the names here, also where LLVM is missing.
 
 def _sigmoid(z: Value) -> Value:
     """It is 0 below 2e-22, so that no product with it becomes subnormal, which is slow."""
-    exponential = (z * -math.log2(math.e)).clip(-75, 75).exp2()
-    return (z < -50).choose(0, 1 / (1 + exponential))
+    return (z < -50).choose(0, 1 / (z * -math.log2(math.e)).clip(-75, 75).exp2(plus=1))
 
 
-def _silu_gradient(dy: Value, z: Value, _: Value) -> Value:
+def _silu_gradient(dy: Value, z: Value, _: object) -> Value:
     gate = _sigmoid(z)
     return dy * (gate * z.multiply_add(1 - gate, 1))
 
+
+COSTLY = ("silu",)  # The backward step stores their gradient instead of computing it twice.
 
 ACTIVATIONS = {
     "linear": Formulas(lambda z, _: z, lambda dy, z, _: dy),

@@ -4,7 +4,7 @@ import numpy as np
 
 from keras_norm.kernels.cpu import HIGHEST_RANK
 from keras_norm.kernels.cpu.runtime import memory, native
-from keras_norm.kernels.cpu.runtime.compiler import subroutine
+from keras_norm.kernels.cpu.runtime.lowering import subroutine
 from keras_norm.kernels.cpu.runtime.native import Record, pointer, view, words
 from keras_norm.kernels.cpu.runtime.request import KERNEL, REQUEST, TENSOR, fits, product
 
@@ -40,7 +40,7 @@ def _broadcasts(small: Record, large: Record) -> bool:
 
 @subroutine
 def _expand(small: Record, large: Record, item_size: int, target: int) -> None:
-    """Write `small`, of bytes or float32, to `target` in the shape of `large`, and point it there."""
+    """Move `small`, of bytes or float32, to `target`, broadcast to the shape of `large`."""
     axis = large.rank
     while axis > 0 and _length(small, large.rank, axis - 1) == 1:
         axis -= 1

@@ -12,8 +12,8 @@ from keras_norm.kernels.cpu.batch_norm import broadcasting, features, moving_ave
 from keras_norm.kernels.cpu.batch_norm.features import COEFFICIENTS, PART, SUMS
 from keras_norm.kernels.cpu.batch_norm.plan import PLAN, block_start, cut, map_slots, merge_axes
 from keras_norm.kernels.cpu.runtime import compiler, memory, native, threads
-from keras_norm.kernels.cpu.runtime.compiler import subroutine
 from keras_norm.kernels.cpu.runtime.emitting import Functions
+from keras_norm.kernels.cpu.runtime.lowering import callback, subroutine
 from keras_norm.kernels.cpu.runtime.native import CACHE_LINE, WORD, Record, smaller, view
 from keras_norm.kernels.cpu.runtime.request import KERNEL, REQUEST, SETTINGS, Variant, fits
 
@@ -38,7 +38,7 @@ def _sweep(part: Record, task: int, loop: int, sums: int) -> None:
         first += count
 
 
-@subroutine
+@callback
 def _sum_task(address: int, task: int, thread: int) -> None:
     part = view(address, PART)
     size = view(part.plan, PLAN).stride * _SUM_BYTES
@@ -46,7 +46,7 @@ def _sum_task(address: int, task: int, thread: int) -> None:
     _sweep(part, task, view(part.kernel, KERNEL).sum, part.slot_sums + task * size)
 
 
-@subroutine
+@callback
 def _write_task(address: int, task: int, thread: int) -> None:
     part = view(address, PART)
     # Backward through each thread's share, whose end the cache still holds from the sums.
@@ -78,7 +78,7 @@ def _sums_to_features(plan: Record, part: Record, tasks: int) -> None:
             target[into + native.words(plan.slot_features)[slot]] += source[start + slot]
 
 
-@subroutine
+@callback
 def _part_task(plan_address: int, number: int, thread: int) -> None:
     plan, part = view(plan_address, PLAN), native.new(PART)
     bands, tasks = native.pieces(plan.slots, plan.band), plan.part_threads * plan.thread_tasks
@@ -102,9 +102,7 @@ def _part_task(plan_address: int, number: int, thread: int) -> None:
     # Sums around a centre of zero are accurate for most data. Where they are not, the mean that
     # they give is the centre of another attempt.
     for _ in range(_ATTEMPTS if kernel.sum != 0 else 0):
-        threads.run(
-            native.callback(_sum_task), address, tasks, plan.part_threads, kernel.write != 0
-        )
+        threads.run(_sum_task(), address, tasks, plan.part_threads, kernel.write != 0)
         if plan.slot_features != 0:
             _sums_to_features(plan, part, tasks)
         repeat = native.call(kernel.conclude, (address,))
@@ -112,7 +110,7 @@ def _part_task(plan_address: int, number: int, thread: int) -> None:
         if repeat == 0:
             break
     if kernel.write != 0:
-        threads.run(native.callback(_write_task), address, tasks, plan.part_threads, False)
+        threads.run(_write_task(), address, tasks, plan.part_threads, False)
 
 
 @subroutine
@@ -159,7 +157,7 @@ def _batch_norm(address: int) -> int:
     size = x.size * int(settings.item_size)
     memory.prepare_output(request.y.data | request.dx.data, size)
     memory.prepare_output(request.dresidual.data, size)
-    threads.run(native.callback(_part_task), native.address(plan), plan.parts, parts_at_once, False)
+    threads.run(_part_task(), native.address(plan), plan.parts, parts_at_once, False)
     memory.free(scratch)
     if request.moving_mean.size != 0:
         native.call(kernel.update, (address,))
@@ -169,7 +167,7 @@ def _batch_norm(address: int) -> int:
 def loops(variant: Variant) -> Functions:
     """The functions to emit for a variant, by their fields in `KERNEL`."""
     measured, backward = features.is_measured(variant), variant.is_backward
-    functions = {"set_up": partial(features.set_up, variant)}
+    functions: Functions = {"set_up": partial(features.set_up, variant)}
     if measured or backward:
         conclude = features.conclude_gradients if backward else features.conclude_statistics
         functions["sum"] = partial(passes.sweep, variant, True)

@@ -1,13 +1,15 @@
 """Emits the two passes over the tensors: one sums, the other writes y or dx.
 
-Both take a few rows at a time and go down them slot by slot, so that coefficients and float32
-sums stay in registers. `features` defines the coefficients and the sums.
+They take a few rows at a time and go down them slot by slot, so that coefficients and float32 sums
+stay in registers. Only wide rows are written in the order of memory.
+`features` defines the coefficients and the sums.
 """
 
 import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from keras_norm.kernels.cpu.batch_norm.activations import ACTIVATIONS
+from keras_norm.kernels.cpu.batch_norm.activations import ACTIVATIONS, COSTLY
 from keras_norm.kernels.cpu.batch_norm.features import (
     COEFFICIENTS,
     PART,
@@ -22,10 +24,14 @@ from keras_norm.kernels.cpu.runtime.request import REQUEST, SETTINGS, Variant
 from keras_norm.kernels.cpu.runtime.vectors import FLOAT, WIDTH, Value, first_lanes, zeros
 
 Vectors = dict[str, Value]
+Totals = dict[str, Array]
+
+_AHEAD = 1024  # The fewest elements between a prefetch and its load.
+_WIDE = 16 * WIDTH  # Columns from which a row repays loading the coefficients for each vector.
 
 
 class _Work(NamedTuple):
-    """What one vector gives: outputs to store, and the two factors of the sums, if any."""
+    """What one vector gives: outputs to store, and the factors of the sums, if any."""
 
     outputs: Vectors
     weight: Value | None = None
@@ -37,27 +43,47 @@ def _zero_outside(keep: Value | None, values: Value) -> Value:
     return values if keep is None else keep.choose(values, 0)
 
 
+def _holder_of_dz(variant: Variant) -> str | None:
+    """The output in which the first backward pass leaves dz for the second, if that pays."""
+    if variant.has_residual:
+        return "dresidual"
+    exact = variant.dtype == "float32"
+    return "dx" if exact and variant.activation in COSTLY and is_measured(variant) else None
+
+
+class _Prefetcher:
+    """Goes through the coming rows in the order of memory, which is much quicker than down them."""
+
+    def __init__(self, width: Value, pitch: Value) -> None:
+        self.width, self.pitch, self.at, self.row_end = width, pitch, Variable(0), Variable(0)
+
+    def restart(self, row: Value) -> None:
+        self.at.value, self.row_end.value = row, row + self.width
+
+    def stay_in_band(self) -> None:
+        beyond = self.at.value >= self.row_end.value
+        self.at.value += beyond.choose(self.pitch - self.width, 0)
+        self.row_end.value += beyond.choose(self.pitch, 0)
+
+
 class _Pass:
-    def __init__(self, variant: Variant, sums: bool, address: Value) -> None:
+    def __init__(self, variant: Variant, sums: bool, address: Value, slots: Value) -> None:
         part = Fields(address, PART)
         plan = Fields(part.plan, PLAN)
         request = Fields(plan.request, REQUEST)
         self.variant, self.sum_names = variant, summed(variant) if sums else ()
-        self.pitch, self.run, self.step, self.ahead = plan.pitch, plan.run, plan.step, plan.ahead
-        self.stride, self.slope = plan.stride, Fields(request.settings, SETTINGS).slope.to(FLOAT)
+        self.pitch, self.run, self.step, self.stride = plan.pitch, plan.run, plan.step, plan.stride
+        self.slope = Fields(request.settings, SETTINGS).slope.to(FLOAT)
         self.coefficients = table(part.slot_coefficients, COEFFICIENTS, self.stride)
+        self.prefetcher = _Prefetcher(slots * self.run, self.pitch)
         self.tensors = {
             name: Array(getattr(request, name).data, "bool" if name == "mask" else variant.dtype)
             for name in ("x", "residual", "mask", "y", "dy", "dx", "dresidual")
         }
 
-    def _compute(self, at: Value, lanes: Value | None, c: Vectors) -> _Work:
-        """The arithmetic of `maths.batch_norm` on the vector `at` a position."""
+    def _arithmetic(self, load: Callable[[str], Value], c: Vectors) -> _Work:
+        """That of `maths.batch_norm`, on one vector with coefficients `c`."""
         variant, activation = self.variant, ACTIVATIONS[self.variant.activation]
-
-        def load(name: str) -> Value:
-            self.tensors[name].prefetch(at + self.ahead)
-            return self.tensors[name].load(at, lanes)
 
         def before_activation() -> Value:
             z = _zero_outside(usable, centred.multiply_add(c["scale"], c["shift"]))
@@ -72,11 +98,12 @@ class _Pass:
             centred = _zero_outside(counted, centred)
             return _Work({}, centred, centred, counted)
 
-        if variant.has_residual and not self.sum_names:
-            dz = load("dresidual")  # The first pass left it, which saves reading two tensors.
+        holder = _holder_of_dz(variant)
+        if holder and not self.sum_names:
+            dz = load(holder)
         else:
             dz = activation.gradient(load("dy"), before_activation(), self.slope)
-        outputs, dz = {"dresidual": dz} if variant.has_residual else {}, _zero_outside(usable, dz)
+        outputs, dz = {holder: dz} if holder else {}, _zero_outside(usable, dz)
         if not self.sum_names:
             through_statistics = _zero_outside(counted, centred.multiply_add(c["slope"], c["bias"]))
             return _Work({"dx": dz.multiply_add(c["scale"], through_statistics)})
@@ -84,15 +111,21 @@ class _Pass:
             outputs["dx"] = dz * c["scale"]
         return _Work(outputs, dz, centred)
 
-    def _finish(
-        self, work: _Work, at: Value, sums: dict[str, Variable], lanes: Value | None = None
-    ) -> None:
-        self._store(work, at, lanes)
-        self._add(work, sums, lanes)
+    def _compute(self, at: Value, c: Vectors, lanes: Value | None = None) -> _Work:
+        touched: list[str] = []
+
+        def load(name: str) -> Value:
+            touched.append(name)
+            return self.tensors[name].load(at, lanes)
+
+        work = self._arithmetic(load, c)
+        for name in dict.fromkeys([*touched, *work.outputs]):
+            self.tensors[name].prefetch(self.prefetcher.at.value)
+        self.prefetcher.at.value += WIDTH
+        return work
 
     def _store(self, work: _Work, at: Value, lanes: Value | None = None) -> None:
         for name, vector in work.outputs.items():
-            self.tensors[name].prefetch(at + self.ahead)
             self.tensors[name].store(at, vector, lanes)
 
     def _add(self, work: _Work, sums: dict[str, Variable], lanes: Value | None) -> None:
@@ -103,49 +136,82 @@ class _Pass:
         if work.counted is not None:
             sums["count"].value += _zero_outside(lanes, work.counted.choose(1.0, 0.0))
 
-    def columns(
-        self, first: Value, stop: Value, slot: Value, lanes: Value | None, totals: dict[str, Array]
+    def _vector(
+        self, at: Value, c: Vectors, sums: dict[str, Variable], lanes: Value | None = None
     ) -> None:
-        """One vector of slots, in the rows that start from position `first` to `stop`."""
-        c = {name: row.load(slot, lanes) for name, row in self.coefficients.items()}
-        sums = {name: Variable(zeros()) for name in self.sum_names}
-        for at in loop(first + slot, stop + slot, self.pitch):
-            self._finish(self._compute(at, lanes, c), at, sums, lanes)
-        for name, total in sums.items():
-            totals[name].store(slot, totals[name].load(slot) + total.value)
+        work = self._compute(at, c, lanes)
+        self._store(work, at, lanes)
+        self._add(work, sums, lanes)
 
-    def runs(self, first: Value, stop: Value, slot: Value, totals: dict[str, Array]) -> None:
-        """One slot's runs, in the rows that start from position `first` to `stop`."""
-        c = {name: row[slot].filled() for name, row in self.coefficients.items()}
-        sums = {name: Variable(zeros()) for name in self.sum_names}
+    def _columns(self, slots: Value) -> Iterator[tuple[Value, Vectors, Value | None]]:
+        """Each vector of slots, with its coefficients, and its lanes if it is not whole."""
+
+        def at(slot: Value, lanes: Value | None) -> tuple[Value, Vectors, Value | None]:
+            return slot, {n: row.load(slot, lanes) for n, row in self.coefficients.items()}, lanes
+
+        whole = slots & -WIDTH
+        for slot in loop(0, whole, WIDTH):
+            yield at(slot, None)
+        with when(whole < slots):
+            yield at(whole, first_lanes(slots - whole))
+
+    def along_row(self, start: Value, slots: Value) -> None:
+        """Write the columns of the row at position `start`."""
+        for slot, c, lanes in self._columns(slots):
+            self._vector(start + slot, c, {}, lanes)
+
+    def down_columns(self, first: Value, stop: Value, slots: Value, totals: Totals) -> None:
+        """Take the columns of the rows that start from position `first` to `stop`."""
+        for slot, c, lanes in self._columns(slots):
+            sums = {name: Variable(zeros()) for name in self.sum_names}
+            for at in loop(first + slot, stop + slot, self.pitch):
+                self._vector(at, c, sums, lanes)
+            self.prefetcher.stay_in_band()
+            for name, total in sums.items():
+                totals[name].store(slot, totals[name].load(slot) + total.value)
+
+    def _run(self, start: Value, c: Vectors, sums: dict[str, Variable]) -> None:
         # Partial stores are slow on some processors, so the last vector overlaps the one before.
-        # It is read first and written last, because the output may be the memory of an input.
-        new_lanes = ~first_lanes((0 - self.run) & (WIDTH - 1))
-        for start in loop(first + slot * self.run, stop + slot * self.run, self.pitch):
-            last = start + self.run - WIDTH
-            tail = self._compute(last, None, c)
-            for at in loop(start, last, WIDTH):
-                self._finish(self._compute(at, None, c), at, sums)
-            self._store(tail, last)
-            self._add(tail, sums, new_lanes)
-        for name, total in sums.items():
-            totals[name][slot] += total.value.total()
+        # It is read first and written last, because an output may be the memory of an input.
+        last = start + self.run - WIDTH
+        tail = self._compute(last, c)
+        for at in loop(start, last, WIDTH):
+            self._vector(at, c, sums)
+        self._store(tail, last)
+        self._add(tail, sums, ~first_lanes((0 - self.run) & (WIDTH - 1)))
+
+    def down_runs(
+        self, first: Value, stop: Value, slots: Value, totals: Totals, one_vector: bool
+    ) -> None:
+        """Take the runs of the rows that start from position `first` to `stop`."""
+        for slot in loop(0, slots):
+            c = {name: row[slot].filled() for name, row in self.coefficients.items()}
+            sums = {name: Variable(zeros()) for name in self.sum_names}
+            for start in loop(first + slot * self.run, stop + slot * self.run, self.pitch):
+                (self._vector if one_vector else self._run)(start, c, sums)
+            self.prefetcher.stay_in_band()
+            for name, total in sums.items():
+                totals[name][slot] += total.value.total()
 
 
 def sweep(
     variant: Variant, sums: bool, part: Value, start: Value, rows: Value, slots: Value, out: Value
 ) -> None:
     """Pass over `slots` of `rows` rows from position `start`. Any sums are added to table `out`."""
-    own = _Pass(variant, sums, part)
-    totals, whole = table(out, SUMS, own.stride, "float64"), slots & -WIDTH
-    end, leap = start + rows * own.pitch, own.step * own.pitch
+    own = _Pass(variant, sums, part, slots)
+    totals, end = table(out, SUMS, own.stride, "float64"), start + rows * own.pitch
+    in_order = own.run.equals(1) & (slots >= _WIDE) & (not sums)
+    leap = in_order.choose(1, own.step) * own.pitch
+    ahead = (leap + _AHEAD - 1) // leap * leap
     for first in loop(start, end, leap):
         stop = (first + leap).at_most(end)
-        with when(own.run > 1):
-            for slot in loop(0, slots):
-                own.runs(first, stop, slot, totals)
-        with when(own.run.equals(1)):
-            for slot in loop(0, whole, WIDTH):
-                own.columns(first, stop, slot, None, totals)
-            with when(whole < slots):
-                own.columns(first, stop, whole, first_lanes(slots - whole), totals)
+        own.prefetcher.restart(first + ahead)
+        if not sums:
+            with when(in_order):
+                own.along_row(first, slots)
+        with when(own.run.equals(1) & ~in_order):
+            own.down_columns(first, stop, slots, totals)
+        with when(own.run.equals(WIDTH)):
+            own.down_runs(first, stop, slots, totals, one_vector=True)
+        with when(own.run > WIDTH):
+            own.down_runs(first, stop, slots, totals, one_vector=False)

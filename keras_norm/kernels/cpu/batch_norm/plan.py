@@ -11,7 +11,7 @@ that fits the cache is read from memory once for both passes.
 """
 
 from keras_norm.kernels.cpu.runtime import native
-from keras_norm.kernels.cpu.runtime.compiler import subroutine
+from keras_norm.kernels.cpu.runtime.lowering import subroutine
 from keras_norm.kernels.cpu.runtime.native import (
     ADDRESS,
     INTEGER,
@@ -26,9 +26,10 @@ from keras_norm.kernels.cpu.runtime.vectors import WIDTH
 
 _LONGEST_RUN = 256 * WIDTH  # It is summed in float32. Longer ones are folded into columns.
 _SMALLEST_BLOCK = 8 * WIDTH
-_WIDEST_JOINED, _WIDEST_BAND = 1024, 4096
+_WIDEST_BAND = 1024  # Slots whose coefficients and sums stay in the first-level cache.
 _CACHED = 1 << 15  # Elements of each tensor for which the second-level cache has room.
-_STRETCH = 1 << 9  # Contiguous elements that memory needs to reach its speed.
+_STRETCH = 1 << 10  # Contiguous elements that memory needs to reach its speed.
+_COLUMN_STEP = 8
 _ROWS_PER_TASK = 128  # Fewer would not repay the task's own row of sums.
 _MOST_TASKS_PER_THREAD = 8
 
@@ -50,7 +51,6 @@ PLAN = native.structure(
     part_threads=INTEGER,  # Threads that work together on one part.
     thread_tasks=INTEGER,  # Tasks for each of them in one pass: a power of two.
     step=INTEGER,  # Rows that the loops take together.
-    ahead=INTEGER,  # Elements between a load and its prefetch.
     slot_features=ADDRESS,  # The feature of each slot in a band, or 0 if they are the same.
     stride=INTEGER,  # Between the rows of the tables of sums and coefficients.
     scratch=ADDRESS,
@@ -116,7 +116,7 @@ def _choose_rows(plan: Record) -> int:
     while joined & (WIDTH - 1) != 0 or joined < 2 * WIDTH:
         joined += pitch
     # Each slot has a cost of its own, so it needs many values.
-    most = smaller(smaller(_WIDEST_JOINED, plan.block), plan.block * plan.members >> 5)
+    most = smaller(smaller(_WIDEST_BAND, plan.block), plan.block * plan.members >> 5)
     plan.pitch = joined if plan.run == 1 and joined <= most else pitch
     plan.rows, plan.slots = pieces(plan.block, plan.pitch), plan.pitch // plan.run
     if plan.pitch != pitch:
@@ -127,11 +127,11 @@ def _choose_rows(plan: Record) -> int:
 
 @subroutine
 def cut(plan: Record, threads: int, two_passes: bool) -> None:
-    """Fill in the fields from `rows_axis` to `ahead`, and `stride`."""
+    """Fill in the fields from `rows_axis` to `step`, and `stride`."""
     unit = _choose_rows(plan)
     rows, groups = plan.rows * plan.members, plan.features // plan.group_features
-    # One pass gains nothing from the cache, and is quickest in the order of memory.
-    cached = larger(_CACHED // rows, _STRETCH) if two_passes and rows <= 1024 else plan.pitch
+    # One pass gains nothing from the cache, and columns are quickest in the order of memory.
+    cached = larger(_CACHED // rows, _STRETCH) if two_passes and plan.run > 1 else plan.pitch
     bands = larger(pieces(plan.pitch, cached), pieces(plan.slots, _WIDEST_BAND))
     if bands > 1 or rows < threads:
         bands = pieces(bands, threads) * threads
@@ -148,5 +148,4 @@ def cut(plan: Record, threads: int, two_passes: bool) -> None:
     while 2 * plan.thread_tasks <= smaller(most, _MOST_TASKS_PER_THREAD):
         plan.thread_tasks *= 2
 
-    plan.step = larger(1, smaller(16, 1024 // plan.run))
-    plan.ahead = plan.step * plan.pitch if plan.pitch <= 256 else 64 if plan.run < 256 else 512
+    plan.step = larger(1, smaller(128 // plan.run, 4)) if plan.run > 1 else _COLUMN_STEP

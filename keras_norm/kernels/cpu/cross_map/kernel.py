@@ -7,8 +7,8 @@ reaches its own windows alone.
 from keras_norm.kernels.cpu.cross_map import far_maps, near_maps
 from keras_norm.kernels.cpu.cross_map.response import PLAN, USUAL_REACH, Response
 from keras_norm.kernels.cpu.runtime import compiler, memory, native, threads
-from keras_norm.kernels.cpu.runtime.compiler import subroutine
 from keras_norm.kernels.cpu.runtime.emitting import Fields, Functions, loop, when
+from keras_norm.kernels.cpu.runtime.lowering import subroutine
 from keras_norm.kernels.cpu.runtime.native import CACHE_LINE, Record, larger, pieces, smaller, view
 from keras_norm.kernels.cpu.runtime.request import KERNEL, REQUEST, SETTINGS, Variant, fits, product
 from keras_norm.kernels.cpu.runtime.vectors import WIDTH, Value

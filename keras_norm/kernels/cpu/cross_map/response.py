@@ -75,7 +75,8 @@ class Response:
         self.squares, self.ratios, self.direct = (
             Array(plan.scratch + (thread * 3 + i) * plan.scratch_length * 4) for i in range(3)
         )
-        self.before, self.after = (USUAL_REACH,) * 2 if self.usual else (plan.before, plan.after)
+        self.before: Operand = USUAL_REACH if self.usual else plan.before
+        self.after: Operand = USUAL_REACH if self.usual else plan.after
         self.alpha, self.beta, self.k = (
             value.to(FLOAT) for value in (settings.alpha, settings.beta, settings.k)
         )

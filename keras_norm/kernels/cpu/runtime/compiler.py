@@ -6,19 +6,17 @@ never freed. So a package that is imported afresh finds the same code at the sam
 
 import functools
 import hashlib
-import inspect
 import logging
 import platform
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import llvmlite.binding as llvm
 import numba
 from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 
-from keras_norm.kernels.cpu.runtime import cache, emitting
+from keras_norm.kernels.cpu.runtime import cache, emitting, lowering
 
 _SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
 FINGERPRINT = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
@@ -29,7 +27,6 @@ if _FEATURES is None:
     _FEATURES = get_host_cpu_features()
 _TARGET = llvm.get_process_triple(), _CPU, _FEATURES, numba.__version__, llvm.llvm_version_info
 _CACHE_KEY = hashlib.sha256(repr((FINGERPRINT, _TARGET)).encode()).hexdigest()[:16]
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
 
 def x86_has(feature: str) -> bool:
@@ -39,17 +36,6 @@ def x86_has(feature: str) -> bool:
 def converts_float16() -> bool:
     """Whether the target has instructions for it. LLVM's substitute is not linked into Numba."""
     return platform.machine().lower() in ("aarch64", "arm64") or x86_has("f16c")
-
-
-def subroutine(function: Callable[..., Any]) -> Any:
-    """Makes a function callable from compiled code. It must neither raise nor allocate arrays."""
-    dispatcher = numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
-    resolve = dispatcher.get_call_template
-    # Numba would compile the function again for each constant that it is called with.
-    dispatcher.get_call_template = lambda args, kws: resolve(
-        tuple(map(numba.types.unliteral, args)), kws
-    )
-    return dispatcher
 
 
 def _machine() -> llvm.TargetMachine:
@@ -108,18 +94,8 @@ def _load(name: str, exports: Iterable[str], build: Callable[[], llvm.ModuleRef]
 
 def entry(function: Callable[..., int]) -> int:
     """The address of `function`, compiled by Numba as a C function of int64 arguments."""
-
-    def build() -> llvm.ModuleRef:
-        words = [numba.int64] * len(inspect.signature(function).parameters)
-        compiled = numba.cfunc(numba.int64(*words), **_OPTIONS)(function)
-        module = llvm.parse_assembly(compiled.inspect_llvm())
-        for defined in (*module.functions, *module.global_variables):
-            if not defined.is_declaration and defined.name != compiled.native_name:
-                defined.linkage = "internal"
-        module.get_function(compiled.native_name).name = "entry"
-        return module
-
-    return _load(function.__name__.strip("_"), ["entry"], build)["entry"]
+    name = function.__name__.strip("_")
+    return _load(name, ["entry"], lambda: lowering.lowered(function, "entry"))["entry"]
 
 
 def emitted(name: str, functions: emitting.Functions) -> dict[str, int]:

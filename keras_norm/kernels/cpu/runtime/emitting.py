@@ -7,7 +7,7 @@ appends instructions, `for i in loop(...)` and `with when(...)` append control f
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from keras_norm.kernels.cpu.runtime.vectors import INDEX, WIDTH, Operand, Value, builders, emit
 
-Functions = Mapping[str, Callable[..., Value | None]]
+Functions = dict[str, Callable[..., Value | None]]
 
 _INT32, _BYTE = ir.IntType(32), ir.IntType(8)
 _ELEMENTS = {
@@ -142,6 +142,6 @@ class Fields:
         self._address, self._structure = address, structure
 
     def __getattr__(self, name: str) -> Any:
-        kind, offset = (self._structure.fields or {})[name][:2]
+        kind, offset = self._structure.fields[name][:2]  # type: ignore[index]
         address = self._address + offset
         return Fields(address, kind) if kind.names else Array(address, kind.name)[0]

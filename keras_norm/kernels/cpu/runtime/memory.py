@@ -7,9 +7,9 @@ import os
 from numba import types
 
 from keras_norm.kernels.cpu.runtime import native
-from keras_norm.kernels.cpu.runtime.compiler import subroutine
+from keras_norm.kernels.cpu.runtime.lowering import subroutine
 
-_PAGE, _HUGE_PAGE = mmap.PAGESIZE, 1 << 21
+_HUGE_PAGE = 1 << 21
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", 0)
 
 allocate = native.external("PyMem_RawMalloc", types.int64, types.int64)
@@ -23,10 +23,11 @@ if _ADVICE and os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0":
 
 @subroutine
 def prepare_output(address: int, size: int) -> None:
-    """Ask for huge pages, on only those pages that lie wholly within the `size` bytes.
+    """Ask for those huge pages that lie wholly within `size` bytes from `address`, unless it is 0.
 
     Fresh memory otherwise faults in 4 kB at a time, which takes longer than the kernel.
     """
-    madvise, start = native.words(_madvise())[0], (address + _PAGE - 1) & -_PAGE
-    if madvise != 0 and address != 0 and size >= 2 * _HUGE_PAGE:
-        native.call(madvise, (start, (address + size - start) & -_PAGE, _ADVICE))
+    start, stop = (address + _HUGE_PAGE - 1) & -_HUGE_PAGE, (address + size) & -_HUGE_PAGE
+    madvise = native.words(_madvise())[0]
+    if madvise != 0 and address != 0 and start < stop:
+        native.call(madvise, (start, stop - start, _ADVICE))

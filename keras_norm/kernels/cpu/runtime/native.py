@@ -31,6 +31,11 @@ def structure(**fields: Any) -> np.dtype:
     return np.dtype(list(fields.items()), align=True)
 
 
+def offset(layout: np.dtype, name: str) -> int:
+    """The position of a field in its structure, in bytes."""
+    return int(layout.fields[name][1])  # type: ignore[index]
+
+
 def _typed(signature: Any, generate: Callable[..., Any]) -> Any:
     """What Numba wants of an intrinsic, whose code is `generate(builder, *arguments)`."""
     return signature, lambda context, builder, _, arguments: generate(builder, *arguments)
@@ -149,26 +154,6 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
     return _typed(types.int64(types.int64, arguments), generate)
 
 
-@intrinsic
-def callback(typing: Any, function: Any) -> Any:
-    """The address of a subroutine of int64 arguments, as a C function without a result."""
-    count = function.dispatcher.py_func.__code__.co_argcount
-    inner = function.get_call_type(typing, (types.int64,) * count, {})
-
-    def generate(context: Any, builder: Any, *_: Any) -> Any:
-        compiled = function.dispatcher.overloads[inner.args]
-        context.add_linking_libs([compiled.library])
-        name = builder.module.get_unique_name("callback")
-        entry = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [_WORD] * count), name)
-        entry.linkage = "internal"
-        body = ir.IRBuilder(entry.append_basic_block())
-        context.call_internal_no_propagate(body, compiled.fndesc, inner, entry.args)
-        body.ret_void()
-        return builder.ptrtoint(entry, _WORD)
-
-    return types.int64(function), generate
-
-
 def external(name: str, result: Any, *arguments: Any) -> Any:
     """A C function that the process has, or that was given to LLVM under this name."""
     return types.ExternalFunction(name, result(*arguments))
@@ -194,9 +179,8 @@ def shared(name: str, layout: np.dtype, count: int = 1) -> tuple[np.ndarray, Any
         if not llvm.address_of_symbol(symbol):
             keep_forever(memory := np.zeros(size + CACHE_LINE, np.uint8))
             llvm.add_symbol(symbol, memory.ctypes.data + -memory.ctypes.data % CACHE_LINE)
-    table = np.frombuffer(
-        (ctypes.c_char * size).from_address(llvm.address_of_symbol(symbol)), layout
-    )
+    found = (ctypes.c_char * size).from_address(llvm.address_of_symbol(symbol))
+    table = np.frombuffer(memoryview(found), layout)
 
     def generate(builder: Any) -> Any:
         start = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, []), symbol)

@@ -11,7 +11,7 @@ import numpy as np
 from keras_norm.kernels.cpu import DTYPES
 from keras_norm.kernels.cpu.batch_norm.activations import ACTIVATIONS
 from keras_norm.kernels.cpu.runtime import native
-from keras_norm.kernels.cpu.runtime.compiler import subroutine
+from keras_norm.kernels.cpu.runtime.lowering import subroutine
 from keras_norm.kernels.cpu.runtime.native import ADDRESS, INTEGER, Record, structure, view
 from keras_norm.maths.operations import STATE
 
@@ -52,7 +52,7 @@ KERNEL = structure(
 )
 KERNELS, _kernels = native.shared("kernels", KERNEL, _KERNEL_COUNT)
 LOADER, _loader = native.shared("loader", structure(function=ADDRESS))
-_KERNEL_SIZE, _CALLS = KERNEL.itemsize, KERNEL.fields["calls"][1]  # type: ignore[index]
+_KERNEL_SIZE, _CALLS = KERNEL.itemsize, native.offset(KERNEL, "calls")
 
 _INPUTS = ("x", "residual", "gamma", "beta", "mean", "variance", "scale", "shift")
 _TENSORS = (*_INPUTS, "y", *[f"d{name}" for name in (*_INPUTS, "y")], "mask", "statistics", *STATE)

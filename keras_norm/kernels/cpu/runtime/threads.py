@@ -15,7 +15,7 @@ import numba
 from numba import types
 
 from keras_norm.kernels.cpu.runtime import native
-from keras_norm.kernels.cpu.runtime.compiler import subroutine
+from keras_norm.kernels.cpu.runtime.lowering import callback, subroutine
 from keras_norm.kernels.cpu.runtime.native import ADDRESS, CACHE_LINE, INTEGER, WORD, view
 
 # Below this many elements, a thread costs more than it saves. OpenMP's are awake already.
@@ -42,7 +42,7 @@ _WORKER = native.structure(
     padding=(INTEGER, 5),
 )
 _UNSTARTED, _IDLE = range(2)
-_STATE, _SIGNALLED = (_WORKER.fields[name][1] for name in ("state", "signalled"))  # type: ignore[index]
+_STATE, _SIGNALLED = native.offset(_WORKER, "state"), native.offset(_WORKER, "signalled")
 _WORKER_SIZE = _WORKER.itemsize
 
 _WORKERS, _workers = native.shared("workers", _WORKER, _MOST_THREADS)
@@ -66,7 +66,7 @@ _yield_core = native.external("sched_yield" if os.name == "posix" else "SwitchTo
 
 
 def borrow_openmp(gomp_parallel: int) -> None:
-    """From now on, use the OpenMP pool whose `GOMP_parallel` has this address. 0 stands for none."""
+    """Use the OpenMP pool whose `GOMP_parallel` has this address, unless it is 0."""
     _OPENMP["parallel"] = gomp_parallel
 
 
@@ -82,7 +82,7 @@ def worth(elements: int, most: int) -> int:
     return native.larger(1, native.smaller(native.smaller(most, _MOST_THREADS), elements // share))
 
 
-@subroutine
+@callback
 def _take_part(address: int) -> None:
     job = view(address, _JOB)
     thread = native.fetch_add(job.counters + job.threads * CACHE_LINE, 1)
@@ -96,13 +96,13 @@ def _take_part(address: int) -> None:
             native.call(job.function, (job.argument, task, thread))
 
 
-@subroutine
+@callback
 def _work(worker: int) -> None:
     polls = 0
     while True:
         job = native.fetch_add(worker + _STATE, 0)
         if job > _IDLE and native.replace(worker + _STATE, job, job + 1):
-            _take_part(job)
+            native.call(_take_part(), (job,))
             polls = _POLLS_FOR_NEXT_JOB * view(job, _JOB).more_follows
             native.replace(worker + _STATE, job + 1, _IDLE)
         elif polls > 0:
@@ -121,7 +121,7 @@ def _offer(worker: int, job: int) -> None:
             _wait(semaphore, 1)
         native.replace(worker + _STATE, job + 1, _IDLE if semaphore != 0 else _UNSTARTED)
         if semaphore != 0:
-            _start_thread(native.callback(_work), worker)
+            _start_thread(_work(), worker)
     if native.replace(worker + _STATE, _IDLE, job) and native.replace(worker + _SIGNALLED, 0, 1):
         _signal(view(worker, _WORKER).semaphore)
 
@@ -138,11 +138,11 @@ def run(function: int, argument: int, tasks: int, threads: int, more_follows: bo
     job.counters, job.more_follows = native.stack((threads + 1) * CACHE_LINE // WORD), more_follows
     address, openmp = native.address(job), native.words(_openmp())[0]
     if openmp != 0 and threads > 1:
-        native.call(openmp, (native.callback(_take_part), address, threads, 0))
+        native.call(openmp, (_take_part(), address, threads, 0))
         return
     for index in range(threads - 1):
         _offer(_workers() + index * _WORKER_SIZE, address)
-    _take_part(address)
+    native.call(_take_part(), (address,))
     for index in range(threads - 1):
         state = _workers() + index * _WORKER_SIZE + _STATE
         native.replace(state, address, _IDLE)

@@ -7,7 +7,6 @@ fast-math flag is set, so NaN and infinity behave as IEEE 754 says.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -17,6 +16,8 @@ WIDTH = 16
 INDEX, FLOAT, DOUBLE = ir.IntType(64), ir.FloatType(), ir.DoubleType()
 _INT32 = ir.IntType(32)
 _BY_PRECISION = ["i1", "i8", "i16", "i32", "i64", "half", "float", "double"]
+# The polynomial with the least relative error from 2 ** x between -0.5 and 0.5.
+_EXP2 = [1.0, 0.69314698, 0.24022242, 0.055507337, 0.009671513, 0.0013264727]
 
 Operand: TypeAlias = "Value | float"
 
@@ -152,13 +153,12 @@ class Value:
     def sqrt(self) -> Value:
         return emit("sqrt.{}", self.code.type, self.code)
 
-    def exp2(self) -> Value:
-        """`2 ** self` within 3e-7, for float32 from -127, which gives 0, to 128: infinity."""
+    def exp2(self, plus: float = 0) -> Value:
+        """`2 ** self + plus` within 3e-7, for float32 from -127, which gives 0, to 128."""
         # Adding 2**23 rounds to a whole number in the low bits, and is defined for NaN.
         biased = self + (2.0**23 + 127)
-        series = [math.log(2) ** n / math.factorial(n) for n in range(7)]
-        fraction = (self - (biased - (2.0**23 + 127))).polynomial(series)
-        return fraction * (biased.as_bits(_INT32) << 23).as_bits(FLOAT)
+        fraction = (self - (biased - (2.0**23 + 127))).polynomial(_EXP2)
+        return fraction.multiply_add((biased.as_bits(_INT32) << 23).as_bits(FLOAT), plus)
 
     def total(self) -> Value:
         """The sum of the lanes."""

@@ -12,12 +12,12 @@ import numpy as np
 
 from keras_norm.kernels.cpu.runtime import compiler, native
 from keras_norm.kernels.cpu.runtime import xla_structures as xla
-from keras_norm.kernels.cpu.runtime.compiler import subroutine
+from keras_norm.kernels.cpu.runtime.lowering import subroutine
 from keras_norm.kernels.cpu.runtime.native import Record, view, words
 from keras_norm.kernels.cpu.runtime.request import REQUEST, add_tensor, failure_text, serve
 
 TARGET = f"keras_norm_{compiler.FINGERPRINT}"
-"""The same in each process, for JAX's persistent cache, until the settings may mean another thing."""
+"""The same in each process with these sources, as JAX's persistent cache needs."""
 
 _CLAIM, _claim = native.shared("xla_version", native.structure(minor=native.INTEGER))
 _FRAME_SIZE, _BUFFER_SIZE = xla.CALL_FRAME.itemsize, xla.BUFFER.itemsize
