@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_norm.fisher import sites
 from keras_norm.maths import Tensor, working_dtype
+from keras_norm.models.layers import overrides
 
 
 @keras.saving.register_keras_serializable("keras_norm")
@@ -52,6 +53,14 @@ class Consolidated(keras.Model):
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
+
+    def make_train_function(self, force: bool = False) -> Any:
+        if methods := overrides(self.model, "train_step", "compute_loss"):
+            raise ValueError(
+                f"Training this model would skip the `{methods[0]}` of the model that it wraps. "
+                "Train that one, and add this one's `penalty()` to its loss."
+            )
+        return super().make_train_function(force)
 
     def penalty(self) -> Tensor:
         """The penalty at the present weights, as a differentiable scalar."""

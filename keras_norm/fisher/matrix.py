@@ -201,13 +201,13 @@ class Fisher:
             strength: The penalty's factor.
             damping: Added to the diagonal.
         """
-        if (
-            prediction.preprocesses(self.model)
-            and getattr(self.model, "preprocessor", 1) is not None
+        has_preprocessor = getattr(self.model, "preprocessor", True) is not None
+        if prediction.has_own_step(self.model) or (
+            prediction.preprocesses(self.model) and has_preprocessor
         ):
             raise ValueError(
-                "The consolidated model would not apply this model's preprocessor. Set "
-                "`model.preprocessor = None`, and apply the preprocessor to the data yourself."
+                "The consolidated model would skip this model's preprocessor or `predict_step`. "
+                "Prepare the data yourself, and estimate on `keras.Sequential([model])`."
             )
         strength = arguments.non_negative("strength", strength)
         powers = {name: block.power(1, damping).values for name, block in self.blocks.items()}

@@ -70,6 +70,9 @@ def from_caffe(
             "The Scale's factor is its second bottom. Pass that tensor to "
             "`ScaleShift(scale=False)` at call time."
         )
+    rates = [spec.lr_mult for spec in getattr(layer, "param", ())]
+    if kind == "Scale" and len(rates) > bool(fields["bias_term"]) and not any(rates):
+        options = {"trainable": False, **options}
     translate = {"BatchNorm": _batch_norm, "Scale": _scale, "LRN": _lrn}[kind]
     return translate(fields, arrays, axis, input_shape, options)
 

@@ -79,7 +79,7 @@ def _modernize_arguments(name: str, config: dict[str, Any], is_custom: bool) -> 
 
 def _modernize_model(entry: Entry) -> None:
     if isinstance(entry["config"], list):  # A Sequential from before Keras 2.2.3.
-        entry["config"] = {"layers": entry["config"]}
+        entry["config"] = {"name": "sequential", "layers": entry["config"]}
     config, layers = entry["config"], entry["config"]["layers"]
     shapes = [layer["config"].get("batch_input_shape") for layer in layers]
     for layer in layers:

@@ -9,7 +9,6 @@ import json
 import zipfile
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -25,7 +24,9 @@ FIXTURE = Path(__file__).with_name("version_1.npz")
 
 
 def test_version_1_loads_and_goes_on():
-    loaded = fisher.load(FIXTURE, keras.saving.load_model(FIXTURE.with_suffix(".keras")))
+    model = classifier()
+    model.load_weights(FIXTURE.with_suffix(".keras"))
+    loaded = fisher.load(FIXTURE, model)
     truth.assert_blocks(loaded, X, "categorical")
     truth.assert_blocks(loaded.update(2 * X), np.concatenate([X, 2 * X]), "categorical")
 

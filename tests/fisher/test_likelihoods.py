@@ -38,10 +38,6 @@ CASES = {
         losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.3),
         *(None, "categorical", ONE_HOT, 0.7 * ONE_HOT + 0.1),
     ),
-    "smoothed sparse": (
-        losses.SparseCategoricalCrossentropy(label_smoothing=0.3),
-        *("softmax", "categorical", Y, 0.7 * ONE_HOT + 0.1),
-    ),
     "binary logits": (
         losses.BinaryCrossentropy(from_logits=True, label_smoothing=0.2),
         *(None, "binary", BITS, 0.8 * BITS + 0.1),
@@ -50,6 +46,11 @@ CASES = {
     "opaque sigmoid": (losses.BinaryCrossentropy(), ops.sigmoid, "binary", BITS, BITS),
     "gaussian": ("mse", None, "gaussian", X[:, :3], X[:, :3]),
 }
+if "label_smoothing" in losses.SparseCategoricalCrossentropy().get_config():  # Newer Keras.
+    CASES["smoothed sparse"] = (
+        losses.SparseCategoricalCrossentropy(label_smoothing=0.3),
+        *("softmax", "categorical", Y, 0.7 * ONE_HOT + 0.1),
+    )
 
 
 @once

@@ -31,7 +31,7 @@ def test_one_natural_gradient_step_solves_least_squares():
     def loss(values):
         return (model.stateless_call(values, [], X)[0] - y) ** 2 / (2 * len(X))
 
-    gradients = ops.grad(loss)(start)
+    (gradients,) = backends.current().gradients(lambda values: ops.sum(loss(values)), start)
     steps = result.precondition(gradients, damping=0)
     assert_close(_flat(start[:2]) - _flat(steps[:2]), best, 1e-3)
     assert ops.is_tensor(steps[0]) and steps[2] is gradients[2] and steps[3] is gradients[3]
@@ -191,3 +191,15 @@ def test_a_name_with_dollars_is_plotted_as_text(tmp_path):
     figure = fisher.Saliency({"a$x_$": np.ones(2)}).plot()
     figure.savefig(tmp_path / "plot.png")
     assert figure.axes[0].get_title() == "a$x_$"
+
+
+@once
+def test_consolidation_never_skips_a_models_own_training():
+    class Own(keras.Sequential):
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+
+    protected = estimate(Own([keras.Input((4,)), ScaleShift()]), X, loss="mse").consolidate()
+    protected.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"skip the `compute_loss`.*penalty"):
+        protected.fit(X, X, verbose=0)

@@ -62,5 +62,5 @@ def test_fisher(task):
     expected = keras_norm.fisher.estimate(*plain(task), LABELS, **options)
     for name, block in expected.blocks.items():
         assert_close(found.blocks[name].values, block.values)
-    with pytest.raises(ValueError, match="preprocessor = None"):
+    with pytest.raises(ValueError, match="would skip this model's preprocessor"):
         found.consolidate()

@@ -162,3 +162,10 @@ def test_a_prototxt_without_blobs_starts_as_caffe_does(input_shape):
     check(port_of("Scale", {"bias_term": True}), X)
     fillers = {"filler": {"value": 3}, "bias_filler": {"type": "uniform", "min": 2, "max": 2}}
     check(port_of("Scale", {"bias_term": True, "num_axes": 2, **fillers}), 3 * X + 2)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(("rates", "trainable"), [((0, 0), False), ((0,), True), ((1, 0), True)])
+def test_a_scale_that_the_solver_never_changes_is_frozen(rates, trainable):
+    layer = SimpleNamespace(type="Scale", param=[SimpleNamespace(lr_mult=rate) for rate in rates])
+    assert port.from_caffe(layer, {"bias_term": True}, BLOBS[:2]).trainable == trainable
