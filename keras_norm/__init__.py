@@ -9,7 +9,7 @@ from keras_norm.layers import (
 )
 from keras_norm.ops.replicas import unreplicated
 from keras_norm.saving import custom_objects
-from keras_norm.tools import convert, diagnose, fold, recalibrate, revert
+from keras_norm.tools import convert, diagnose, fold, prune, recalibrate, revert
 
 __version__ = "0.2.0"
 
@@ -26,6 +26,7 @@ __all__ = [
     "fold",
     "ops",
     "port",
+    "prune",
     "recalibrate",
     "revert",
     "unreplicated",

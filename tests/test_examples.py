@@ -44,7 +44,6 @@ def test_two_devices():
             ("adapt_to_shift.py --epochs 1 --width 2", "Saved", "torch"),
             ("port_resnet18.py --random-width 4 --size 32 --images 2", "olded", "torch"),
             ("natural_gradient.py --seeds=1 --epochs=1 --steps=2 --grid=1", "Adam", "torch"),
-            ("prune_by_saliency.py --seeds=1 --epochs=1 --images=200", "saliency", "torch"),
         ]
     ],
 )
@@ -54,11 +53,18 @@ def test_an_example_runs_small(command, expected, tmp_path):
 
 
 @pytest.mark.backends("torch")
-def test_alexnet_reads_idx_files(tmp_path, rng):
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("alexnet_fashion_mnist.py --examples 16 --width 2", "of 16 images"),
+        ("prune_fashion_mnist.py --width 12 --amounts 0.3", "Saved pruning.png"),
+    ],
+)
+def test_an_example_reads_idx_files(command, expected, tmp_path, rng):
     for split in ("train", "t10k"):
         for kind, shape in (("images-idx3", (16, 28, 28)), ("labels-idx1", (16,))):
             header = np.array([0x800 + len(shape), *shape], ">u4").tobytes()
             content = rng.integers(0, 10, shape, "uint8").tobytes()
             (tmp_path / f"{split}-{kind}-ubyte").write_bytes(header + content)
-    options = "--data", tmp_path, "--examples", 16, "--width", 2, "--epochs", 1
-    assert "of 16 images" in run_python("examples/alexnet_fashion_mnist.py", *options)
+    script, *options = *command.split(), "--data", tmp_path, "--epochs", 1
+    assert expected in run_python(ROOT / "examples" / script, *options, cwd=tmp_path)

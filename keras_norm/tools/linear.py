@@ -12,15 +12,22 @@ from keras_norm.models.layers import activation_of, wide
 from keras_norm.tools import affine, copying
 from keras_norm.tools.affine import Affine
 
-_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _ORDINARY = (layers.Conv1D, layers.Conv2D, layers.Conv3D, layers.Dense, layers.EinsumDense)
-TYPES = (*_ORDINARY, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
+TYPES = (*_ORDINARY, *TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
 
 
 def _last_kernel(layer: keras.Layer) -> keras.Variable:
     return layer.pointwise_kernel if isinstance(layer, _SEPARABLE) else layer.kernel
+
+
+def reads_zeros(layer: keras.Layer) -> bool:
+    """Whether some outputs sum over fewer inputs than others."""
+    if isinstance(layer, TRANSPOSED):
+        return max(*layer.kernel_size, *layer.strides) > 1 or any(layer.output_padding or ())
+    return getattr(layer, "padding", "valid") != "valid" and max(layer.kernel_size) > 1
 
 
 def _letters(subscripts: str, rank: int) -> dict[int, str]:
@@ -59,7 +66,7 @@ class Linear:
         if isinstance(layer, _DEPTHWISE):  # Its last two axes together are the output's channels.
             self.kernel = self.kernel.reshape(*self.kernel.shape[:-2], -1)
         self._bias_axes = {channels}
-        self._kernel_axes = {channels: -2 if isinstance(layer, _TRANSPOSED) else -1}
+        self._kernel_axes = {channels: -2 if isinstance(layer, TRANSPOSED) else -1}
         self.bias = bias.reshape([-1 if axis == channels else 1 for axis in range(self.rank)])
 
     def absorb(self, step: Affine) -> str | None:
@@ -85,7 +92,7 @@ class Linear:
             return self._absorb_before_einsum(step.scale, shift)
         if not set(affine.varying(step.scale, shift)) <= {self._channels}:
             return f"it varies along another axis than the input features of '{name}'"
-        if shift.any() and self._reads_zeros():
+        if shift.any() and reads_zeros(self.layer):
             return f"'{name}' pads with zeros, which its shift does not reach"
         width = self.call.input.shape[self._channels]
         scale, shift = (np.broadcast_to(part.ravel(), width) for part in (step.scale, shift))
@@ -94,7 +101,7 @@ class Linear:
         first = first * self._along_inputs(scale, first)
         if self.depthwise is None:
             kernel, depthwise = first, None
-            outputs = shifts.ndim - (2 if isinstance(self.layer, _TRANSPOSED) else 1)
+            outputs = shifts.ndim - (2 if isinstance(self.layer, TRANSPOSED) else 1)
             offset = shifts.sum(axes.complement((outputs,), shifts.ndim))
         else:
             kernel, depthwise = self.kernel, first
@@ -103,18 +110,9 @@ class Linear:
         offset = np.expand_dims(offset, axes.complement((self._channels,), self.rank))
         return self._take(kernel, self.bias + offset, depthwise)
 
-    def _reads_zeros(self) -> bool:
-        """Whether some outputs sum over fewer inputs than others."""
-        layer = self.layer
-        if isinstance(layer, layers.Dense):
-            return False
-        if isinstance(layer, _TRANSPOSED):
-            return max(*layer.kernel_size, *layer.strides) > 1 or any(layer.output_padding or ())
-        return layer.padding != "valid" and max(layer.kernel_size) > 1
-
     def _along_inputs(self, values: np.ndarray, kernel: np.ndarray) -> np.ndarray:
         """One value for each input channel, arranged to multiply the kernel that reads it."""
-        if isinstance(self.layer, _TRANSPOSED):
+        if isinstance(self.layer, TRANSPOSED):
             return values
         if isinstance(self.layer, _DEPTHWISE):
             return values.repeat(self.layer.depth_multiplier)

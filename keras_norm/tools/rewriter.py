@@ -29,6 +29,7 @@ class Rewriter:
     Attributes:
         calls: Those of the model and of the graphs nested in it.
         calls_of: The same, for each operation.
+        input_shapes: Set by a tool: new shapes for inputs of nested models, by the tensor's id.
         hidden: The layers inside a layer or model without a graph, and why they are out of reach.
         in_training: The layers that get `training=True` even during `predict`.
     """
@@ -44,6 +45,7 @@ class Rewriter:
         self.model, self.tool = model, tool
         self.paths = layer_paths(model)
         self.plan: dict[Call, Replacement] = {}
+        self.input_shapes: dict[int, tuple[int | None, ...]] = {}
         self.calls: list[Call] = []
         self.calls_of: dict[keras.Operation, list[Call]] = defaultdict(list)
         self.hidden: dict[keras.Layer, str] = {}
@@ -154,7 +156,9 @@ class Rewriter:
         inputs = {}
         for tensor in graph.function.inputs:
             layer = tensor._keras_history.operation
-            inputs[id(tensor)] = keras.layers.InputLayer.from_config(layer.get_config()).output
+            shape = self.input_shapes.get(id(tensor), tensor.shape)
+            config = layer.get_config() | {"batch_shape": shape}
+            inputs[id(tensor)] = keras.layers.InputLayer.from_config(config).output
         if isinstance(old, keras.Sequential):
             layers = [layer for call in graph.calls for layer in self._replacement(call).layers]
             model = keras.Sequential([*inputs.values(), *layers], name=old.name)
