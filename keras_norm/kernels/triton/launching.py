@@ -39,8 +39,8 @@ def launch(
     if not programs:
         return
     options = {"num_warps": WARPS}
-    if operands.get("mask") is not None:  # Left to itself, the assembler would spill a register.
-        options["maxnreg"] = 255
+    if "mask" in kernel.arg_names and operands["mask"] is not None:
+        options["maxnreg"] = 255  # Left to itself, the assembler spills a register.
     compiled = kernel[(programs,)](*[operands[name] for name in kernel.arg_names], **options)
     if other_variant and compiled not in _launched:
         _launched.add(compiled)
