@@ -21,13 +21,13 @@ class NormalizationLayer(keras.layers.Layer):
 
     _plain_config: ClassVar[tuple[str, ...]] = ()
     _object_config: ClassVar[tuple[str, ...]] = ()
-    frozen_weights: tuple[str, ...] = ()
 
     def __init__(self, implementation: str, **kwargs: Any) -> None:
         # Autocasting would round a float32 input to 16 bits before its mean is subtracted.
         super().__init__(**{**kwargs, "autocast": False})
         self.implementation = arguments.implementation(implementation)
         self.supports_masking = True
+        self.frozen_weights: tuple[str, ...] = ()
 
     def _set_objects(self, **identifiers: Any) -> None:
         """Set attributes such as `gamma_initializer` from their names or configurations."""

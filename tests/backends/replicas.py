@@ -15,7 +15,7 @@ import numpy as np
 import keras_norm
 from keras_norm import MovingStatsNormalization
 from tests import reference
-from tests.support import BACKEND, array, assert_close, normal
+from tests.support import BACKEND, array, assert_close, gradients, normal
 
 SHAPE = (10, 6, 3)
 _rng = np.random.default_rng(0)
@@ -50,7 +50,7 @@ def step(layer, x, dy, mask):
 
     inputs = x, layer.gamma.value, layer.beta.value
     y, next_state = call(*inputs)
-    return y, *keras.ops.grad(lambda *v: call(*v)[0] * dy, (0, 1, 2))(*inputs), *next_state
+    return y, *gradients(lambda *v: call(*v)[0], inputs, dy), *next_state
 
 
 def on_one_device(offset, mask, options):
@@ -94,6 +94,27 @@ def check_fit(model, expected):
         assert_close(actual, wanted)
 
 
+def check_model_parallel():
+    """A rule for all of a layer's weights, on a mesh with both devices along either axis."""
+    x, y = X[:8].reshape(-1, 6), DY[:8].reshape(-1, 6)
+
+    def trained(synchronized=False):
+        norm = MovingStatsNormalization(name="bn", activation="silu", synchronized=synchronized)
+        others = keras_norm.CrossMapNormalization(), keras_norm.ScaleShift()
+        model = keras.Sequential([keras.Input((6,)), norm, *others])
+        model.compile("sgd", "mse")
+        model.fit(x, y, batch_size=24, epochs=2, shuffle=False, verbose=0)
+        return model
+
+    expected = trained().get_weights()
+    for shape in (1, 2), (2, 1):
+        mesh = keras.distribution.DeviceMesh(shape, ("batch", "model"))
+        rules = keras.distribution.LayoutMap(mesh)
+        rules[".*bn/.*"] = ("model",)
+        with keras.distribution.ModelParallel(layout_map=rules, batch_dim_name="batch").scope():
+            check_fit(trained(synchronized=shape[0] > 1), expected)
+
+
 def on_jax():
     import jax
 
@@ -122,6 +143,7 @@ def on_jax():
         model = fitted(synchronized=True)
         assert len(model.layers[0].moving_mean.value.devices()) == 2
         check_fit(model, expected)
+    check_model_parallel()
 
 
 def on_tensorflow():
@@ -175,14 +197,29 @@ def on_torch(rank, rendezvous):
         assert collective.call_count == (5 if "virtual_batch_size" in options else 3)
         compare(everyone(results), on_one_device(offset, mask, options))
 
-    for split in (7, 10):
+    # Without `synchronized`, the ranks may call other layers, or none.
+    with mock.patch.object(distributed, "all_reduce") as collective:
         layer = make()
-        layer(shard(split, rank)[0], training=True)
-        check_unsynchronized(split, everyone(layer.non_trainable_variables))
+        for _ in range(1 + rank):
+            layer(X + 100 * rank, training=True)
+        assert_close(layer.moving_mean, X.mean((0, 1)) + 100 * rank)
+        if rank == 0:
+            with keras_norm.unreplicated():
+                make(synchronized=True)(X, training=True)
+    assert not collective.called
 
-    if rank == 0:
-        with keras_norm.unreplicated():
-            make()(X, training=True)
+    parallel = torch.nn.parallel.DistributedDataParallel(
+        keras.Sequential([keras.Input(SHAPE[1:]), MovingStatsNormalization()])
+    )
+    with parallel.join():
+        for _ in range(1 + rank):
+            parallel(torch.tensor(X), training=True).sum().backward()
+    with parallel.no_sync():
+        for _ in range(2 * rank):
+            parallel(torch.tensor(X), training=True).sum().backward()
+    assert array(parallel.module.layers[0].update_count) >= (1, 4)[rank]
+    if hasattr(keras.src.backend.distribution_lib, "activate_dtensor_promotion"):
+        check_model_parallel()
 
     model = keras.Sequential([keras.Input(SHAPE[1:]), MovingStatsNormalization(synchronized=True)])
     parallel = torch.nn.parallel.DistributedDataParallel(model)

@@ -1,10 +1,15 @@
+import functools
+import math
+import re
+
 import keras
 import numpy as np
 import pytest
 
 from keras_norm import MovingStatsNormalization, ops
+from tests import reference
 from tests.backends.cases import DIRECTION, DY, X, each_case
-from tests.support import BACKEND, assert_close, on_cpu, run_python
+from tests.support import BACKEND, assert_close, normal, on_cpu, run_python, value_and_gradients
 
 pytestmark = pytest.mark.backends("jax")
 if BACKEND == "jax":
@@ -101,3 +106,54 @@ print(round(float(np.std(y)), 3), any(hits))
     }
     printed = [run_python("-c", program, **cache).split() for _ in range(2)]
     assert printed == [["1.0", "False"], ["1.0", "True"]]
+
+
+@pytest.mark.parametrize(
+    ("synchronized", "pooled"), [("a", (0,)), ("b", (1,)), (["a", "b"], (0, 1)), (False, ())]
+)
+def test_statistics_are_pooled_over_the_named_axes(rng, synchronized, pooled):
+    x, dy = normal(rng, (2, 3, 4, 5), (2, 3, 4, 5))
+    x += np.arange(6, dtype="float32").reshape(2, 3, 1, 1)
+    function = functools.partial(ops.batch_norm, synchronized=synchronized)
+    mapped = jax.vmap(jax.vmap(function, axis_name="b"), axis_name="a")
+    y, (dx,) = value_and_gradients(mapped, [x], dy)
+    reduced = (*pooled, 2)
+    weights = np.ones(x.sum(reduced).shape), np.zeros(x.sum(reduced).shape)
+    assert_close(y, reference.batch_norm(x, *weights, reduced))
+    assert_close(dx, reference.batch_norm_gradients(dy, x, *weights, reduced)[0])
+
+
+def test_true_means_the_only_named_axis_and_nothing_is_guessed(rng):
+    x = normal(rng, (2, 3, 4, 5))
+
+    def mapped(synchronized, outer):
+        function = functools.partial(ops.batch_norm, synchronized=synchronized)
+        return jax.vmap(jax.vmap(function, axis_name="b"), axis_name=outer)(x)
+
+    assert_close(mapped(True, None), reference.batch_norm(x, np.ones((2, 5)), np.zeros((2, 5)), (1, 2)))
+    with pytest.raises(ValueError, match=r"`synchronized`.*names.*\('a', 'b'\)"):
+        mapped(True, "a")
+    with pytest.raises(ValueError, match=r"`synchronized`.*enclosing axes.*'c'"):
+        mapped("c", "a")
+
+
+@pytest.mark.parametrize("implementation", ["portable", "closed_form"])
+def test_a_compiled_step_needs_one_round_of_sums_each_way(every_name, implementation):
+    """Sums that do not wait for each other share a pass: 1 + 2 forward and 2 + 3 backward."""
+
+    def step(x, gamma, dy):
+        function = functools.partial(ops.batch_norm, implementation=implementation)
+        y, pull_back = jax.vjp(function, x, gamma)
+        return y, pull_back(dy)
+
+    compiled = jax.jit(step).lower(X, np.ones(X.shape[-1], "float32"), DY).compile().as_text()
+    sizes, rounds = {}, {}
+    entry = compiled[compiled.index("ENTRY") :]
+    for name, shape, rest in re.findall(r"(%[\w.-]+) = (\(.*?\)|\S+) (.*)", entry):
+        lengths = re.findall(r"\[([\d,]*)\]", shape)
+        sizes[name] = max(math.prod(map(int, filter(None, n.split(",")))) for n in lengths)
+        operands = [operand for operand in re.findall(r"%[\w.-]+", rest) if operand in rounds]
+        reads_all = any(sizes[operand] == X.size for operand in operands)
+        is_sum = reads_all and sizes[name] < X.size and not re.search("slice|dynamic", name)
+        rounds[name] = max((rounds[operand] for operand in operands), default=0) + is_sum
+    assert max(rounds.values()) == 2

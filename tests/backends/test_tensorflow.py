@@ -1,3 +1,8 @@
+import gc
+import socket
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -5,11 +10,13 @@ import pytest
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift, ops
 from tests import reference
 from tests.backends.cases import DIRECTION, DY, X, each_case
-from tests.support import BACKEND, assert_close, normal
+from tests.support import BACKEND, assert_close, normal, run_python
 
 pytestmark = pytest.mark.backends("tensorflow")
 if BACKEND == "tensorflow":
     import tensorflow as tf
+
+    from keras_norm.backends.tensorflow import kernel_calls
 
 each_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 
@@ -179,3 +186,88 @@ def test_sizes_that_disagree_only_as_the_graph_runs_are_an_error():
     function = tf.function(ops.batch_norm).get_concrete_function(*specs)
     with pytest.raises(tf.errors.InvalidArgumentError, match="sizes disagree"):
         function(tf.ones((2**12, 64)), tf.ones(8))
+
+
+def test_dropped_models_leave_no_graphs_behind():
+    def graphs_after_a_model():
+        model = keras.Sequential([keras.Input(X.shape[1:]), MovingStatsNormalization(renorm=True)])
+        model.compile("sgd", "mse")
+        model.train_on_batch(X, DY)
+        del model
+        keras.backend.clear_session()
+        gc.collect()
+        return sum(type(item).__name__.endswith("FuncGraph") for item in gc.get_objects())
+
+    counts = [graphs_after_a_model() for _ in range(3)]
+    assert counts[2] == counts[1]
+
+
+@pytest.mark.parametrize("autograph", [False, True])
+def test_a_users_function_with_the_name_of_a_keras_step_is_saved_without_kernels(tmp_path, autograph):
+    def one_step_on_data(x):
+        return ops.batch_norm(x)
+
+    module = tf.Module()
+    module.step = tf.function(one_step_on_data, [tf.TensorSpec(X.shape)], autograph=autograph)
+    tf.saved_model.save(module, str(tmp_path))
+    assert b"KerasNormKernel" not in (tmp_path / "saved_model.pb").read_bytes()
+    assert_close(tf.saved_model.load(str(tmp_path)).step(X), module.step(X))
+
+
+@pytest.mark.parametrize("options", [{}, {"virtual_batch_size": 2}], ids=str)
+def test_more_alternating_axes_than_tensorflow_broadcasts(rng, implementation, options):
+    shape, reduced = (4, 2, 3, 2, 3, 2), (0, 2, 4)
+    (x, dy), mask = normal(rng, shape, shape), rng.random((4, 3, 3)) < 0.8
+    layer = MovingStatsNormalization((1, 3, 5), implementation=implementation, **options)
+    scale = ScaleShift((1, 3, 5))
+
+    def function(x):
+        return scale(layer(x, training=True, mask=mask))
+
+    weights, full = (np.ones((2, 2, 2)), np.zeros((2, 2, 2)), reduced), np.expand_dims(mask, (1, 3, 5))
+    groups = reference.ghost_batches(4, options.get("virtual_batch_size", 4))
+    expected = [reference.batch_norm(x[g], *weights, mask=full[g]) for g in groups]
+    assert_close(function(x), np.concatenate(expected))
+    expected = [reference.batch_norm_gradients(dy[g], x[g], *weights, mask=full[g])[0] for g in groups]
+    assert_close(gradient(function, tf.constant(x), tf.constant(dy)), np.concatenate(expected))
+
+
+def test_an_accelerator_gets_no_float64_and_no_cpu_kernel(monkeypatch):
+    monkeypatch.setattr(kernel_calls, "call", None)
+
+    def step(x, dy):
+        with tf.device("/GPU:0"):
+            return gradient(lambda x: ops.cross_map_norm(ops.batch_norm(x)), tf.identity(x), dy)
+
+    graph = tf.function(step, autograph=False).get_concrete_function(X, DY).graph
+    operations = graph.get_operations()
+    assert any(operation.type == "Sum" for operation in operations)
+    assert tf.float64 not in {t.dtype for operation in operations for t in operation.outputs}
+
+
+def test_a_remote_worker_trains():
+    """The worker, on loopback, has never imported the package."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        cluster = {"worker": [f"127.0.0.1:{free.getsockname()[1]}"]}
+    start = f"import tensorflow as tf; cluster = tf.train.ClusterSpec({cluster})\n"
+    program = """
+tf.config.experimental_connect_to_cluster(cluster, make_master_device_default=False)
+import keras, keras_norm
+from tests.backends.cases import X
+from tests.support import assert_close
+with tf.device("/job:worker/task:0/cpu:0"):
+    layer = keras_norm.MovingStatsNormalization()
+    model = keras.Sequential([keras.Input(X.shape[1:]), layer])
+    model.compile("sgd", "mse")
+    model.train_on_batch(X + 1, X)
+    model(X + 1, training=True)
+    assert_close(layer.moving_mean, X.mean((0, 1)) + 1)
+print(layer.moving_mean.value.device)
+"""
+    worker = subprocess.Popen([sys.executable, "-c", start + "tf.distribute.Server(cluster).join()"])
+    try:
+        assert "job:worker" in run_python("-c", start + program)
+    finally:
+        worker.kill()
+        worker.wait()

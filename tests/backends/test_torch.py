@@ -123,3 +123,77 @@ def test_weights_that_pytorch_converted_never_reach_a_kernel_unconverted():
     layer.build(X.shape)
     expected = array(layer(X, training=True))
     assert_close(layer.half()(X, training=True), expected)
+
+
+@each_case
+def test_gradients_whose_values_are_not_at_their_address(case):
+    x = leaf(X)
+    torch.sgn(case.function(x)).sum().backward()  # It sends back a tensor with no memory.
+    assert not x.grad.any()
+    negated = torch.complex(torch.zeros(X.shape), torch.tensor(DY)).conj().imag
+    assert negated.is_neg()
+    assert_close(torch.autograd.grad(case.function(x), x, negated)[0], case.gradient(-DY, X))
+    assert_close(case.function(torch._neg_view(leaf(-X))), case.value(X))
+
+
+@each_case
+def test_a_trace_by_a_dispatch_mode_holds_the_whole_computation(case):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    traced = make_fx(lambda x: case.function(x))(torch.tensor(DY))
+    assert_close(traced(torch.tensor(X)), case.value(X))
+
+
+@pytest.mark.parametrize("how", ["eager", "checkpoint outside", "checkpoint inside"])
+def test_recomputation_changes_nothing_even_under_inductor(how):
+    """Two calls are pending at once, and renorm's corrections have moved on since the first."""
+    results = []
+    for recompute in (False, True):
+        layer = MovingStatsNormalization(renorm=True, implementation="portable")
+        layer.build((None, 30))
+
+        def block(x, layer=layer):
+            return layer(x, training=True).sin()
+
+        def checkpointed(function):
+            return lambda x: torch.utils.checkpoint.checkpoint(function, x, use_reentrant=False)
+
+        if recompute:
+            block = {
+                "eager": lambda f: checkpointed(f),
+                "checkpoint outside": lambda f: checkpointed(torch.compile(f)),
+                "checkpoint inside": lambda f: torch.compile(checkpointed(f)),
+            }[how](block)
+        first, second = leaf(X[0] * 2 + 1), leaf(X[1] - 1)
+        (block(first) + block(second)).sum().backward()
+        results.append([array(t) for t in (first.grad, second.grad, *layer.variables)])
+    for recomputed, plain in zip(*results[::-1], strict=True):
+        assert_close(recomputed, plain)
+
+
+def test_dynamic_shapes_compile_as_one_graph():
+    layer = MovingStatsNormalization(activation="relu")
+    layer.build(X.shape)
+    compiled = torch.compile(
+        lambda x: layer(x, training=True), dynamic=True, fullgraph=True, backend="aot_eager"
+    )
+    for x in X, X[:3, :7]:
+        expected = reference.batch_norm(x, np.ones(30), np.zeros(30), REDUCED, relu=True)
+        assert_close(compiled(leaf(x)), expected)
+
+
+def test_inductor_moves_eight_times_the_input():
+    from torch._inductor import metrics
+
+    x = leaf(np.tile(X, (4, 1, 1)))
+    gamma = leaf(np.ones(30, "float32"))
+    metrics.reset()
+    with torch._inductor.config.patch(force_disable_caches=True):
+        torch._logging.set_logs(inductor_metrics=True)
+        try:
+            y = torch.compile(lambda x, gamma: ops.batch_norm(x, gamma, implementation="portable"))(x, gamma)
+            y.backward(torch.ones_like(y))
+        finally:
+            torch._logging.set_logs()
+    print(metrics.num_bytes_accessed / (4 * x.numel()), [(n.get_name(), c) for n, c in metrics.nodes_num_elem if c > 1000])
+    assert 5 < metrics.num_bytes_accessed / (4 * x.numel()) < 8.2
