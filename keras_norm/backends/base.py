@@ -93,6 +93,9 @@ class Backend:
         """`other`, checked as it runs against the lengths of `x` that are unknown now."""
         return other
 
+    def filled(self, like: Tensor, value: float, dtype: str) -> Tensor:
+        return keras.ops.full_like(like, value, dtype)
+
     def is_dense(self, x: Tensor) -> bool:
         return True
 

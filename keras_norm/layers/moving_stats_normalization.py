@@ -259,7 +259,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         operands = {"x": self._floating(inputs)}
         for name, weight, absent in ("gamma", self.gamma, 1), ("beta", self.beta, 0):
             if weight is None:
-                operands[name] = ops.full_like(self.moving_mean.value, absent, dtype)
+                operands[name] = backends.current().filled(self.moving_mean.value, absent, dtype)
             else:
                 operands[name] = tensors.cast(weight.value, dtype)
         if residual is not None:

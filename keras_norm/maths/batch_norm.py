@@ -50,9 +50,9 @@ def _aligned(affine: Affine, x: Tensor, reduced: Axes) -> Affine:
     return Affine(*[None if part is None else align(part, x, reduced) for part in affine])
 
 
-def cancelling(mean: Tensor, scale: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
-    """For each feature, whether its mean must be subtracted before it is scaled."""
-    return abs(mean * scale) > ops.max(abs(gamma) + abs(beta)) * MOST_CANCELLATION
+def cancels(scaled_mean: Tensor, magnitude: Tensor) -> Tensor:
+    """Whether outputs of this `magnitude` need the mean subtracted before it is scaled."""
+    return abs(scaled_mean) > magnitude * MOST_CANCELLATION
 
 
 def normalize(
@@ -78,7 +78,8 @@ def normalize(
     if centring == "never":
         affine = Affine(None, affine.scale, beta - mean * affine.scale)
     elif centring == "if needed":
-        centre = ops.where(cancelling(mean, affine.scale, gamma, beta), mean, 0)
+        magnitude = ops.max(abs(gamma) + abs(beta))
+        centre = ops.where(cancels(mean * affine.scale, magnitude), mean, 0)
         affine = Affine(centre, affine.scale, beta - (mean - centre) * affine.scale)
     z, _, _ = _before_activation(x, _aligned(affine, x, reduced), residual, mask)
     return {"y": ops.cast(activation.value(z), x.dtype)}

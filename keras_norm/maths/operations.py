@@ -18,10 +18,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from keras_norm.axes import Axes
 from keras_norm.maths import Tensor, Tensors, batch_norm, cross_map, scale_shift, statistics
 from keras_norm.maths.activations import LINEAR, Activation
 
+PER_FEATURE = ("gamma", "beta", "mean", "variance")
 STATE = ("moving_mean", "moving_variance", "update_count", "last_written")
 """The tensors that a step with a `rate` updates in place. The last two come with a warm-up."""
 
@@ -181,8 +184,21 @@ class Step:
         return [spec(name) for name in self.results]
 
 
-def for_export(step: Step) -> Step:
-    """`step` for a graph that may be exported, and is run by its formula alone."""
-    if type(step.operation) is not Normalize or step.is_backward:
+def for_export(step: Step, constants: Mapping[str, np.ndarray] | None = None) -> Step:
+    """`step` for a graph that may be exported, and is run by its formula alone.
+
+    `constants` are the per-feature inputs, if the graph will hold these very values.
+    """
+    operation = step.operation
+    if type(operation) is not Normalize or step.is_backward:
         return step
-    return Step(ExportedNormalize(**step.operation.__dict__), step.inputs)
+    centring = "if needed"
+    if constants is not None:
+        gamma, beta = constants["gamma"], constants["beta"]
+        with np.errstate(all="ignore"):
+            scaled_mean = (
+                constants["mean"] * gamma / np.sqrt(constants["variance"] + operation.epsilon)
+            )
+        needed = batch_norm.cancels(scaled_mean, np.max(abs(gamma) + abs(beta), initial=0)).any()
+        centring = "always" if needed else "never"
+    return Step(ExportedNormalize(**operation.__dict__, centring=centring), step.inputs)

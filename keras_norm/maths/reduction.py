@@ -4,7 +4,7 @@ import itertools
 
 import keras
 
-from keras_norm.axes import Axes
+from keras_norm.axes import Axes, complement
 from keras_norm.maths import Tensor, dtype_of, ops
 
 _LONGEST_FLOAT32_SUM = 1024
@@ -35,6 +35,9 @@ def _long_axes(x: Tensor, reduced: Axes) -> Axes:
 
 def total(x: Tensor, reduced: Axes) -> Tensor:
     """The sum of `x` for each feature."""
+    if _too_many_runs(x, reduced):  # The sum's gradient would be such a broadcast.
+        x = ops.transpose(x, reduced + complement(reduced, len(x.shape)))
+        reduced = tuple(range(len(reduced)))
     long_axes = _long_axes(x, reduced)
     if not long_axes:
         return ops.sum(x, reduced) if reduced else x

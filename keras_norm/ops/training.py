@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from keras import ops
+import keras
 
 from keras_norm import backends
 from keras_norm.arguments import Synchronized
 from keras_norm.axes import Axes
 from keras_norm.backends.base import Replicas
-from keras_norm.maths import Tensor, Tensors, statistics
+from keras_norm.maths import Tensor, Tensors, ops, statistics
 from keras_norm.maths.activations import Activation
 from keras_norm.maths.batch_norm import standardizing
 from keras_norm.maths.operations import BatchNorm, Measure, Normalize
@@ -29,7 +29,7 @@ def _ghost_batches(x: Tensor, size: int) -> list[Tensor]:
             return [ops.expand_dims(x, 0)]
         groups = examples // size - 1
     else:
-        groups = ops.maximum(examples // size - 1, 0)
+        groups = keras.ops.maximum(examples // size - 1, 0)
     head, last = x[: groups * size], x[groups * size :]
     return [ops.reshape(head, (groups, size, *rest)), ops.expand_dims(last, 0)]
 
@@ -101,7 +101,7 @@ class Training:
         examples, *rest = ops.shape(inputs["x"])
         data = {name: inputs[name] for name in ("x", "residual", "mask") if name in inputs}
         if "mask" in data:
-            data["mask"] = data["mask"] & ops.ones((examples, *[1] * len(rest)), "bool")
+            data["mask"] = data["mask"] & keras.ops.ones((examples, *[1] * len(rest)), "bool")
         reduced = tuple(axis + 1 for axis in self.reduced)
         outputs, measured = [], []
         for tensors in zip(*(_ghost_batches(t, size) for t in data.values()), strict=True):
@@ -118,11 +118,13 @@ class Training:
         """Groups may straddle replicas, so each example's statistics are shared."""
         within_example, examples = self.reduced[1:], ops.shape(inputs["x"])[0]
         own = statistics.measure(inputs["x"], inputs.get("mask"), reduced=within_example)
-        everyone, start = replication.concatenate(replicas, ops.moveaxis(own.stacked(), 0, 1))
-        parts = [unstack(ops.moveaxis(part, 2, 0)) for part in _ghost_batches(everyone, size)]
+        everyone, start = replication.concatenate(replicas, keras.ops.moveaxis(own.stacked(), 0, 1))
+        parts = [unstack(keras.ops.moveaxis(part, 2, 0)) for part in _ghost_batches(everyone, size)]
         stacked = _concatenate([statistics.pool(part, 1).stacked() for part in parts], 1)
-        groups = ops.minimum((start + ops.arange(examples)) // size, ops.shape(stacked)[1] - 1)
-        of_examples = unstack(ops.take(stacked, groups, axis=1))
+        groups = keras.ops.minimum(
+            (start + keras.ops.arange(examples)) // size, ops.shape(stacked)[1] - 1
+        )
+        of_examples = unstack(keras.ops.take(stacked, groups, axis=1))
         inputs = inputs | _weights_for_each(examples, inputs)
         return self._apply(within_example, of_examples, inputs), unstack(stacked)
 

@@ -3,6 +3,7 @@
 Run as a program, because the devices must be set up before anything else.
 """
 
+import datetime
 import gc
 import os
 import sys
@@ -94,25 +95,24 @@ def check_fit(model, expected):
         assert_close(actual, wanted)
 
 
-def check_model_parallel():
-    """A rule for all of a layer's weights, on a mesh with both devices along either axis."""
+def three_layers_fitted(synchronized=False):
     x, y = X[:8].reshape(-1, 6), DY[:8].reshape(-1, 6)
+    norm = MovingStatsNormalization(name="bn", activation="silu", synchronized=synchronized)
+    others = keras_norm.CrossMapNormalization(), keras_norm.ScaleShift()
+    model = keras.Sequential([keras.Input((6,)), norm, *others])
+    model.compile("sgd", "mse")
+    model.fit(x, y, batch_size=24, epochs=2, shuffle=False, verbose=0)
+    return model
 
-    def trained(synchronized=False):
-        norm = MovingStatsNormalization(name="bn", activation="silu", synchronized=synchronized)
-        others = keras_norm.CrossMapNormalization(), keras_norm.ScaleShift()
-        model = keras.Sequential([keras.Input((6,)), norm, *others])
-        model.compile("sgd", "mse")
-        model.fit(x, y, batch_size=24, epochs=2, shuffle=False, verbose=0)
-        return model
 
-    expected = trained().get_weights()
+def check_model_parallel(expected):
+    """A rule for all of a layer's weights, on a mesh with both devices along either axis."""
     for shape in (1, 2), (2, 1):
         mesh = keras.distribution.DeviceMesh(shape, ("batch", "model"))
         rules = keras.distribution.LayoutMap(mesh)
         rules[".*bn/.*"] = ("model",)
         with keras.distribution.ModelParallel(layout_map=rules, batch_dim_name="batch").scope():
-            check_fit(trained(synchronized=shape[0] > 1), expected)
+            check_fit(three_layers_fitted(synchronized=shape[0] > 1), expected)
 
 
 def on_jax():
@@ -143,7 +143,7 @@ def on_jax():
         model = fitted(synchronized=True)
         assert len(model.layers[0].moving_mean.value.devices()) == 2
         check_fit(model, expected)
-    check_model_parallel()
+    check_model_parallel(three_layers_fitted().get_weights())
 
 
 def on_tensorflow():
@@ -187,7 +187,8 @@ def on_torch(rank, rendezvous):
         return gathered
 
     expected = fitted().get_weights()
-    distributed.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
+    alone, limit = three_layers_fitted().get_weights(), datetime.timedelta(seconds=60)
+    distributed.init_process_group("gloo", rendezvous, limit, rank=rank, world_size=2)
     for split, offset, mask, options in CASES:
         with mock.patch.object(
             distributed, "all_reduce", wraps=distributed.all_reduce
@@ -211,15 +212,17 @@ def on_torch(rank, rendezvous):
     parallel = torch.nn.parallel.DistributedDataParallel(
         keras.Sequential([keras.Input(SHAPE[1:]), MovingStatsNormalization()])
     )
+    for _ in range(2):  # PyTorch itself exchanges its buckets in the second step.
+        parallel(torch.tensor(X), training=True).sum().backward()
     with parallel.join():
         for _ in range(1 + rank):
             parallel(torch.tensor(X), training=True).sum().backward()
     with parallel.no_sync():
         for _ in range(2 * rank):
             parallel(torch.tensor(X), training=True).sum().backward()
-    assert array(parallel.module.layers[0].update_count) >= (1, 4)[rank]
+    assert array(parallel.module.layers[0].update_count) == (3, 6)[rank]
     if hasattr(keras.src.backend.distribution_lib, "activate_dtensor_promotion"):
-        check_model_parallel()
+        check_model_parallel(alone)
 
     model = keras.Sequential([keras.Input(SHAPE[1:]), MovingStatsNormalization(synchronized=True)])
     parallel = torch.nn.parallel.DistributedDataParallel(model)

@@ -44,7 +44,6 @@ def count(make, axis, training=True, **arguments):
             if training:
                 torch.autograd.grad(y, [x, *(v.value for v in layer.trainable_variables)], dy)
     passes = round(counter.bytes / (x.numel() * x.itemsize), 1)
-    print(len(counter.names), passes, counter.names)
     return len(counter.names), passes
 
 

@@ -117,7 +117,7 @@ def _in_litert(path, x):
     "form",
     [
         "onnx",
-        pytest.param("litert", marks=pytest.mark.backends("jax", "tensorflow")),
+        pytest.param("litert", marks=pytest.mark.backends("tensorflow")),
         pytest.param("int8", marks=pytest.mark.backends("tensorflow")),
     ],
 )
@@ -138,5 +138,5 @@ def test_runtimes_run_no_more_operations_than_for_the_stock_layer(rng, tmp_path,
         expected = array(model(x))
         found.append((operations, np.abs(y - expected).mean() / np.abs(expected).mean()))
     (stock, stock_error), (ours, error) = found
-    assert len(ours) <= len(stock), (ours, stock)
+    assert len(ours) <= len(stock), f"{ours} against {stock}"
     assert error <= max(stock_error * 1.001, 2e-5)

@@ -130,7 +130,9 @@ def test_true_means_the_only_named_axis_and_nothing_is_guessed(rng):
         function = functools.partial(ops.batch_norm, synchronized=synchronized)
         return jax.vmap(jax.vmap(function, axis_name="b"), axis_name=outer)(x)
 
-    assert_close(mapped(True, None), reference.batch_norm(x, np.ones((2, 5)), np.zeros((2, 5)), (1, 2)))
+    assert_close(
+        mapped(True, None), reference.batch_norm(x, np.ones((2, 5)), np.zeros((2, 5)), (1, 2))
+    )
     with pytest.raises(ValueError, match=r"`synchronized`.*names.*\('a', 'b'\)"):
         mapped(True, "a")
     with pytest.raises(ValueError, match=r"`synchronized`.*enclosing axes.*'c'"):
@@ -154,6 +156,9 @@ def test_a_compiled_step_needs_one_round_of_sums_each_way(every_name, implementa
         sizes[name] = max(math.prod(map(int, filter(None, n.split(",")))) for n in lengths)
         operands = [operand for operand in re.findall(r"%[\w.-]+", rest) if operand in rounds]
         reads_all = any(sizes[operand] == X.size for operand in operands)
-        is_sum = reads_all and sizes[name] < X.size and not re.search("slice|dynamic", name)
+        called = re.findall(r"calls=(%[\w.-]+)", rest)
+        body = called and compiled.partition(f"\n{called[0]} ")[2].partition("\n}")[0]
+        samples = re.search(r"slice=.*\d:\d+:\d", body or rest)
+        is_sum = reads_all and sizes[name] < X.size and not samples
         rounds[name] = max((rounds[operand] for operand in operands), default=0) + is_sum
     assert max(rounds.values()) == 2

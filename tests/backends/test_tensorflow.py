@@ -203,7 +203,9 @@ def test_dropped_models_leave_no_graphs_behind():
 
 
 @pytest.mark.parametrize("autograph", [False, True])
-def test_a_users_function_with_the_name_of_a_keras_step_is_saved_without_kernels(tmp_path, autograph):
+def test_a_users_function_with_the_name_of_a_keras_step_is_saved_without_kernels(
+    tmp_path, autograph
+):
     def one_step_on_data(x):
         return ops.batch_norm(x)
 
@@ -224,11 +226,16 @@ def test_more_alternating_axes_than_tensorflow_broadcasts(rng, implementation, o
     def function(x):
         return scale(layer(x, training=True, mask=mask))
 
-    weights, full = (np.ones((2, 2, 2)), np.zeros((2, 2, 2)), reduced), np.expand_dims(mask, (1, 3, 5))
+    weights, full = (
+        (np.ones((2, 2, 2)), np.zeros((2, 2, 2)), reduced),
+        np.expand_dims(mask, (1, 3, 5)),
+    )
     groups = reference.ghost_batches(4, options.get("virtual_batch_size", 4))
     expected = [reference.batch_norm(x[g], *weights, mask=full[g]) for g in groups]
     assert_close(function(x), np.concatenate(expected))
-    expected = [reference.batch_norm_gradients(dy[g], x[g], *weights, mask=full[g])[0] for g in groups]
+    expected = [
+        reference.batch_norm_gradients(dy[g], x[g], *weights, mask=full[g])[0] for g in groups
+    ]
     assert_close(gradient(function, tf.constant(x), tf.constant(dy)), np.concatenate(expected))
 
 
@@ -265,7 +272,9 @@ with tf.device("/job:worker/task:0/cpu:0"):
     assert_close(layer.moving_mean, X.mean((0, 1)) + 1)
 print(layer.moving_mean.value.device)
 """
-    worker = subprocess.Popen([sys.executable, "-c", start + "tf.distribute.Server(cluster).join()"])
+    worker = subprocess.Popen(
+        [sys.executable, "-c", start + "tf.distribute.Server(cluster).join()"]
+    )
     try:
         assert "job:worker" in run_python("-c", start + program)
     finally:

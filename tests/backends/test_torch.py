@@ -191,9 +191,10 @@ def test_inductor_moves_eight_times_the_input():
     with torch._inductor.config.patch(force_disable_caches=True):
         torch._logging.set_logs(inductor_metrics=True)
         try:
-            y = torch.compile(lambda x, gamma: ops.batch_norm(x, gamma, implementation="portable"))(x, gamma)
+            y = torch.compile(lambda x, gamma: ops.batch_norm(x, gamma, implementation="portable"))(
+                x, gamma
+            )
             y.backward(torch.ones_like(y))
         finally:
             torch._logging.set_logs()
-    print(metrics.num_bytes_accessed / (4 * x.numel()), [(n.get_name(), c) for n, c in metrics.nodes_num_elem if c > 1000])
     assert 5 < metrics.num_bytes_accessed / (4 * x.numel()) < 8.2

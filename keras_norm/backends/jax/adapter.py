@@ -5,13 +5,14 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import numpy as np
 
 from keras_norm import arguments
 from keras_norm.backends import select
 from keras_norm.backends.base import Backend, Replicas, request_for
 from keras_norm.backends.jax import compat, primitive
 from keras_norm.maths import Tensor, Tensors, moving_average
-from keras_norm.maths.operations import Operation, Step, for_export
+from keras_norm.maths.operations import PER_FEATURE, Operation, Step, for_export
 from keras_norm.maths.statistics import Statistics
 
 _updated = jax.jit(moving_average.updated)
@@ -44,13 +45,19 @@ def _pooled_axes(synchronized: arguments.Synchronized) -> tuple[Hashable, ...]:
     return names
 
 
+def _constants(inputs: Tensors) -> dict[str, np.ndarray] | None:
+    vectors = {name: inputs[name] for name in PER_FEATURE if name in inputs}
+    traced = any(isinstance(vector, jax.core.Tracer) for vector in vectors.values())
+    return None if traced else {name: np.asarray(vector) for name, vector in vectors.items()}
+
+
 class Adapter(Backend):
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         step, tensors = Step(operation, tuple(inputs)), list(inputs.values())
         # Symbolic lengths come from an export, and jax2onnx knows only JAX's own primitives.
         if not all(isinstance(n, int) for n in inputs["x"].shape) or compat.is_converting_to_onnx():
             select.choose(implementation, request_for(step, tensors, why_plain="it is exported"))
-            results = for_export(step).by_formula(*tensors)
+            results = for_export(step, _constants(inputs)).by_formula(*tensors)
         else:
             results = _run(step, implementation, *tensors)
         return dict(zip(operation.results, results, strict=True))
@@ -63,6 +70,9 @@ class Adapter(Backend):
             return None
         total = functools.partial(jax.lax.psum, axis_name=names)
         return Replicas(jax.lax.axis_size(names), jax.lax.axis_index(names), total)
+
+    def filled(self, like: Tensor, value: float, dtype: str) -> Tensor:
+        return np.full(like.shape, value, dtype)  # A constant, even while tracing.
 
     def is_dense(self, x: Tensor) -> bool:
         return not hasattr(x, "todense")

@@ -16,7 +16,7 @@ from keras_norm.backends.base import Backend, Replicas, request_for
 from keras_norm.backends.torch import compat, execution, native, operators
 from keras_norm.backends.torch.autograd import Function
 from keras_norm.maths import Tensors, moving_average
-from keras_norm.maths.operations import Operation, Step
+from keras_norm.maths.operations import PER_FEATURE, Operation, Step, for_export
 from keras_norm.maths.statistics import Statistics
 
 # `torch.compile` cannot trace an import, so it asks while tracing and keeps the answer.
@@ -40,6 +40,14 @@ def _on_one_device(inputs: Tensors) -> Tensors:
     return {name: keras.ops.convert_to_tensor(t, t.dtype) for name, t in inputs.items()}
 
 
+def _exported(step: Step, inputs: Tensors) -> Step:
+    """Where the weights' values are at hand, the form that the runtimes make the most of."""
+    if torch.compiler.is_dynamo_compiling() or not torch.onnx.is_in_onnx_export():
+        return step
+    constants = compat.constants({name: inputs[name] for name in PER_FEATURE if name in inputs})
+    return step if constants is None else for_export(step, constants)
+
+
 def _run_transformed(step: Step, inputs: Tensors, implementation: str) -> list[Tensor]:
     tensors, why_plain, why_no_kernel = list(inputs.values()), None, None
     if not (_compiles_for_this_process() and all([compat.is_plain(t) for t in tensors])):
@@ -49,7 +57,7 @@ def _run_transformed(step: Step, inputs: Tensors, implementation: str) -> list[T
     circumstances = {"why_plain": why_plain, "why_no_kernel": why_no_kernel, "compiled": True}
     request = request_for(step, tensors, device=inputs["x"].device.type, **circumstances)
     if (chosen := select.choose(implementation, request)) == "portable":
-        return step.by_formula(*tensors)
+        return _exported(step, inputs).by_formula(*tensors)
     # Views, because the compiler lets Keras attach a mask to no element of a list.
     return [result.view_as(result) for result in operators.by_kernel(step, tensors, chosen)]
 

@@ -2,10 +2,14 @@
 
 import ctypes
 import sys
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 OPENMP_PARALLEL = ctypes.cast(
     getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p
@@ -57,6 +61,15 @@ def data_parallel_group() -> Any:
     """That of the enclosing `DistributedDataParallel`, or None."""
     wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return None if wrapper is None else wrapper.process_group
+
+
+def constants(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray] | None:
+    """Their values, read without the exporter's notice. None if it holds only stand-ins."""
+    if not all(map(is_plain, tensors.values())):
+        return None
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
 
 
 def constant(value: Any) -> Any:
