@@ -3,8 +3,15 @@ BACKEND ?= jax
 BIN := .venv/bin
 BACKENDS := jax tensorflow torch numpy openvino
 TESTS := $(BACKENDS:%=test-%)
+VERSIONS := $(foreach set,oldest newest,$(addprefix test-$(set)-,jax tensorflow torch))
+CORE_TESTS := tests/backends/test_{compat,conformance,paths}.py tests/layers/test_drop_in.py \
+  tests/kernels/test_native_entries.py tests/saved_models
+# uv finds or downloads a Python by its number, but does not look among pyenv's.
+PYTHON_oldest ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.11*/bin/python) 3.11)
+PYTHON_newest ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python) 3.13)
+SHELL := bash
 
-.PHONY: demo test lint benchmark gpu test-triton $(TESTS)
+.PHONY: demo test lint benchmark gpu test-triton test-versions test-keras-hub $(TESTS) $(VERSIONS)
 
 demo: .venv/demo-$(BACKEND)
 	KERAS_BACKEND=$(BACKEND) $(BIN)/python examples/digits.py
@@ -20,6 +27,26 @@ test-triton: .venv/dev
 	KERAS_BACKEND=torch TRITON_INTERPRET=1 $(BIN)/pytest -q -p tests.triton.guards -k triton \
 	  tests/backends/test_conformance.py tests/layers/test_bad_batches.py tests/triton
 	KERAS_BACKEND=torch $(BIN)/pytest -q tests/triton/test_compiled.py
+
+test-versions: $(VERSIONS)
+
+$(VERSIONS): test-%: .venv/oldest/ready .venv/newest/ready
+	KERAS_BACKEND=$(word 2,$(subst -, ,$*)) .venv/$(word 1,$(subst -, ,$*))/bin/python -m pytest -q \
+	  $(CORE_TESTS)
+
+test-keras-hub: .venv/keras-hub/ready
+	for backend in jax tensorflow torch; do \
+	  PYTHONPATH=$(CURDIR)/$(<D) KERAS_BACKEND=$$backend $(BIN)/pytest -q tests/keras_hub || exit; \
+	done
+
+.venv/oldest/ready .venv/newest/ready: .venv/%/ready: requirements/%.txt | .venv/dev
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON_$*) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --requirement $<
+	touch $@
+
+.venv/keras-hub/ready: requirements/keras-hub.txt | .venv/dev
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps --requirement $<
+	touch $@
 
 lint: .venv/dev
 	$(BIN)/ruff check

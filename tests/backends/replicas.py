@@ -220,7 +220,7 @@ def on_torch(rank, rendezvous):
     with parallel.no_sync():
         for _ in range(2 * rank):
             parallel(torch.tensor(X), training=True).sum().backward()
-    assert array(parallel.module.layers[0].update_count) == (3, 6)[rank]
+    assert array(parallel.module.layers[0].update_count) == (4, 6)[rank]  # `join` copies rank 1.
     if hasattr(keras.src.backend.distribution_lib, "activate_dtensor_promotion"):
         check_model_parallel(alone)
 
