@@ -164,6 +164,16 @@ def test_a_large_mean_costs_no_accuracy(shape, reduced, mean, rng):
     assert_close(found["y"], reference.batch_norm(x, gamma, 0 * gamma, reduced))
 
 
+@pytest.mark.parametrize("shape", [(8, 64, 1024), (8, 64, 4096), (9000, 64, 1)])
+def test_a_constant_background_costs_no_accuracy(shape, rng):
+    """Adding one value again and again rounds the same way each time."""
+    level, ones = rng.uniform(1, 2, (64, 1)), np.ones(64, "f")
+    x = np.broadcast_to(level, shape).astype("f")
+    x[::8] *= 1.6  # The mean is 5.4 deviations, just short of a second attempt.
+    found = results(Step(BatchNorm((0, 2), 1e-3), AFFINE), x=x, gamma=ones, beta=0 * ones)
+    assert_close(found["y"], reference.batch_norm(x, ones, 0 * ones, (0, 2)))
+
+
 @settings(max_examples=40)
 @given(shapes, st.booleans(), st.integers(0, 99))
 def test_scale_and_shift_that_broadcast_differently(shape, shift_first, seed):

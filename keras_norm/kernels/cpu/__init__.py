@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from keras_norm.kernels.cpu.batch_norm.activations import ACTIVATIONS
 from keras_norm.maths.activations import LINEAR
-from keras_norm.maths.operations import CrossMapNorm, ScaleAndShift, Step
+from keras_norm.maths.operations import CrossMapNorm, ExportedNormalize, ScaleAndShift, Step
 
 DTYPES = ("float32", "bfloat16", "float16")
 HIGHEST_RANK = 32
@@ -77,6 +77,8 @@ def why_not(step: Step, shapes: Shapes, dtypes: Mapping[str, str]) -> str | None
     activation = getattr(operation, "activation", LINEAR).name
     if reason := _why_not_dtypes(dtypes):
         return reason
+    if isinstance(operation, ExportedNormalize):
+        return "this form is for export only"
     if len(x) > HIGHEST_RANK:
         return f"the kernels take at most {HIGHEST_RANK} axes"
     if any([length == 0 for length in x]):

@@ -26,6 +26,7 @@ from keras_norm.kernels.cpu.runtime.vectors import FLOAT, WIDTH, Value, first_la
 Vectors = dict[str, Value]
 Totals = dict[str, Array]
 
+_LONGEST_SUM = 32 * WIDTH  # In float32. Equal terms all round the same way, which adds up.
 _AHEAD = 1024  # The fewest elements between a prefetch and its load.
 _WIDE = 16 * WIDTH  # Columns from which a row repays loading the coefficients for each vector.
 
@@ -170,28 +171,38 @@ class _Pass:
             for name, total in sums.items():
                 totals[name].store(slot, totals[name].load(slot) + total.value)
 
-    def _run(self, start: Value, c: Vectors, sums: dict[str, Variable]) -> None:
-        # Partial stores are slow on some processors, so the last vector overlaps the one before.
-        # It is read first and written last, because an output may be the memory of an input.
-        last = start + self.run - WIDTH
-        tail = self._compute(last, c)
-        for at in loop(start, last, WIDTH):
-            self._vector(at, c, sums)
-        self._store(tail, last)
-        self._add(tail, sums, ~first_lanes((0 - self.run) & (WIDTH - 1)))
+    def _runs(self, first: Value, stop: Value, slot: Value, totals: Totals, single: bool) -> None:
+        c = {name: row[slot].filled() for name, row in self.coefficients.items()}
+        sums = {name: Variable(zeros()) for name in self.sum_names}
 
-    def down_runs(
-        self, first: Value, stop: Value, slots: Value, totals: Totals, one_vector: bool
-    ) -> None:
-        """Take the runs of the rows that start from position `first` to `stop`."""
-        for slot in loop(0, slots):
-            c = {name: row[slot].filled() for name, row in self.coefficients.items()}
-            sums = {name: Variable(zeros()) for name in self.sum_names}
-            for start in loop(first + slot * self.run, stop + slot * self.run, self.pitch):
-                (self._vector if one_vector else self._run)(start, c, sums)
-            self.prefetcher.stay_in_band()
+        def flush() -> None:
             for name, total in sums.items():
                 totals[name][slot] += total.value.total()
+                total.value = zeros()
+
+        for start in loop(first + slot * self.run, stop + slot * self.run, self.pitch):
+            if single:
+                self._vector(start, c, sums)
+                continue
+            # Partial stores are slow on some processors, so the last vector overlaps the one
+            # before. It is read first and written last, as an output may be an input's memory.
+            last = start + self.run - WIDTH
+            tail = self._compute(last, c)
+            for at in loop(start, last, WIDTH):
+                self._vector(at, c, sums)
+                with when(((at - start) % _LONGEST_SUM).equals(_LONGEST_SUM - WIDTH)):
+                    flush()
+            self._store(tail, last)
+            self._add(tail, sums, ~first_lanes((0 - self.run) & (WIDTH - 1)))
+        flush()
+
+    def down_runs(
+        self, first: Value, stop: Value, slots: Value, totals: Totals, single: bool
+    ) -> None:
+        """Take the runs, each perhaps a `single` vector, of the rows from `first` to `stop`."""
+        for slot in loop(0, slots):
+            self._runs(first, stop, slot, totals, single)
+            self.prefetcher.stay_in_band()
 
 
 def sweep(
@@ -212,6 +223,6 @@ def sweep(
         with when(own.run.equals(1) & ~in_order):
             own.down_columns(first, stop, slots, totals)
         with when(own.run.equals(WIDTH)):
-            own.down_runs(first, stop, slots, totals, one_vector=True)
+            own.down_runs(first, stop, slots, totals, single=True)
         with when(own.run > WIDTH):
-            own.down_runs(first, stop, slots, totals, one_vector=False)
+            own.down_runs(first, stop, slots, totals, single=False)

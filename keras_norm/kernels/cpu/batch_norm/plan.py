@@ -24,7 +24,7 @@ from keras_norm.kernels.cpu.runtime.native import (
 from keras_norm.kernels.cpu.runtime.request import product
 from keras_norm.kernels.cpu.runtime.vectors import WIDTH
 
-_LONGEST_RUN = 256 * WIDTH  # It is summed in float32. Longer ones are folded into columns.
+_LONGEST_RUN = 256 * WIDTH  # Longer ones are folded into columns, whose rows threads can share.
 _SMALLEST_BLOCK = 8 * WIDTH
 _WIDEST_BAND = 1024  # Slots whose coefficients and sums stay in the first-level cache.
 _CACHED = 1 << 15  # Elements of each tensor for which the second-level cache has room.

@@ -56,9 +56,6 @@ def tile(response: Response, plan: Fields, number: Value) -> None:
         phase.value -= (phase.value >= plane).choose(plane, 0)
         return sums.value
 
-    def begin(at: Value) -> tuple[Value, Value]:
-        return response.begin(window_sum(response.squares, at, response.before, response.after))
-
     def mirror(place: Place) -> None:
         sums = window_sum(response.ratios, place.at, response.after, response.before)
         response.mirror(place, sums)
@@ -71,15 +68,16 @@ def tile(response: Response, plan: Fields, number: Value) -> None:
         response.square(rest)
 
     first, end, has_rest, rest = extent(margin)
-    denominator, root = map(Variable, begin(first))
+    sums = window_sum(response.squares, first, response.before, response.after)
+    denominator, root = map(Variable, response.begin(sums))
     for at in loop(first, end, WIDTH):
         # This loop has the arithmetic to hide the memory traffic of the others.
         response.x.prefetch(at + chunk)
         if response.is_backward:
             response.out.prefetch(at)
-        following = begin(at + WIDTH)
+        sums = window_sum(response.squares, at + WIDTH, response.before, response.after)
         response.divide(Place(at, at - origin), denominator.value, root.value)
-        denominator.value, root.value = following
+        denominator.value, root.value = response.begin(sums)
     with when(has_rest):
         response.divide(rest, denominator.value, root.value)
 
