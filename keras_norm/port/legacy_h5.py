@@ -11,9 +11,10 @@ import numpy as np
 from keras_norm import arguments, axes
 from keras_norm.backends.keras_compat import change_class
 from keras_norm.layers import MovingStatsNormalization
-from keras_norm.models.layers import NORMS, layer_paths, overrides, user_classes
+from keras_norm.models.layers import NORMS, layer_paths, user_classes
 from keras_norm.port import legacy_config
 from keras_norm.port.legacy_layers import FixedMode, PooledTimeDistributed, UnmaskedNormalization
+from keras_norm.tools import masks
 
 FilePath = str | os.PathLike[str]
 
@@ -91,17 +92,11 @@ def _architecture(filepath: FilePath) -> legacy_config.Entry:
 def _keep_behaviour(model: keras.Model, unwrapped: set[str]) -> None:
     """Make the choices that depend on shapes, which the file does not record."""
     layers = layer_paths(model)
-    masks = any(
-        isinstance(layer, keras.layers.Masking)
-        or getattr(layer, "mask_zero", False)
-        or overrides(layer, "compute_mask")
-        or (isinstance(layer, keras.layers.Lambda) and layer.mask is not None)
-        for layer in layers
-    )
+    has_masks = masks.may_exist(layers)
     for layer in layers:
         if isinstance(layer, MovingStatsNormalization):
             layer.unbiased_moving_variance = _was_fused(layer, layer.name in unwrapped)
-            if masks and layer.unbiased_moving_variance:
+            if has_masks and layer.unbiased_moving_variance:
                 change_class(layer, UnmaskedNormalization)
         elif type(layer) is keras.layers.TimeDistributed:
             # With a fixed batch size, tf.keras too runs a user's own layer step by step.

@@ -154,7 +154,7 @@ def plan(model: keras.Layer, survey: Survey) -> list[Stage] | None:
         rounds = list(_rounds(needed))
     except graphlib.CycleError:  # A shared norm feeds itself.
         return None
-    stages, last_reader = [], {}
+    stages, last_reader = list[Stage](), dict[int, Stage]()
     for runnable, norms in rounds:
         norm_steps = list(dict.fromkeys(step for norm in norms for step in callers[norm]))
         stages.append(Stage(runnable, tuple(norms), norm_steps, []))
