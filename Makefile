@@ -66,7 +66,7 @@ gpu: .venv/gpu/ready
 # An environment that sees the packages of $(PYTHON), and adds what they lack without changing them.
 .venv/gpu/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+	$(PYTHON) -c 'import sys; print(*[p for p in sys.path if "-packages" in p], sep="\n")' \
 	  > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/yours.pth"
 	$(@D)/bin/python -m pip install --quiet --editable . hypothesis numba pytest
 	touch $@

@@ -8,6 +8,8 @@ import triton
 WARPS = 4
 THREADS = WARPS * 32
 
+# Without a stated limit, the assembler sometimes spills a register to fit in one more program.
+_OPTIONS = {"num_warps": WARPS, "maxnreg": 255}
 _READ_AS_VECTORS = ("x", "y", "dy", "dx", "residual", "dresidual", "mask")
 _launched: set[object] = set()
 
@@ -38,11 +40,8 @@ def launch(
     """
     if not programs:
         return
-    options = {"num_warps": WARPS}
-    if "mask" in kernel.arg_names and operands["mask"] is not None:
-        options["maxnreg"] = 255  # Left to itself, the assembler spills a register.
-    compiled = kernel[(programs,)](*[operands[name] for name in kernel.arg_names], **options)
+    compiled = kernel[(programs,)](*[operands[name] for name in kernel.arg_names], **_OPTIONS)
     if other_variant and compiled not in _launched:
         _launched.add(compiled)
         other = {**operands, **other_variant}
-        kernel.warmup(*[other[name] for name in kernel.arg_names], grid=(1,), **options)
+        kernel.warmup(*[other[name] for name in kernel.arg_names], grid=(1,), **_OPTIONS)

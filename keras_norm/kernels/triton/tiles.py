@@ -16,7 +16,7 @@ import triton.language as tl
 from keras_norm.kernels.triton.launching import THREADS
 from keras_norm.kernels.triton.layout import Layout
 
-STAGES = tl.constexpr(3)  # Two tiles are on their way while a program works on a third.
+STAGES = tl.constexpr(4)  # Three tiles are on their way while a program works on a fourth.
 _SIZE = tl.constexpr(8 * THREADS)
 _FEATURES = tl.constexpr(32)
 _PROGRAMS = 2048  # About 16 for each multiprocessor of an H100. A constant keeps sums repeatable.
