@@ -24,8 +24,8 @@ class PassThrough(keras.layers.Identity):
         self, replaces: dict[str, Any] | None = None, residual_first: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        # Through `vars`, so that no framework tracks and wraps the dict.
-        vars(self)["replaces"] = replaces
+        # Directly, so that no framework tracks and wraps the dict.
+        object.__setattr__(self, "replaces", replaces)
         self.residual_first = residual_first
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

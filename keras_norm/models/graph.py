@@ -12,7 +12,7 @@ from keras_norm.models.layers import overrides
 _STEPS = ("train_step", "test_step", "predict_step", "compute_loss")
 
 
-def function_of(model: keras.Operation) -> keras.Function | None:
+def function_of(model: keras.Operation) -> Any:
     """The graph of a Functional or Sequential model. None for any other layer."""
     if isinstance(model, keras.Sequential):
         return model._functional
@@ -90,7 +90,7 @@ class Graph:
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
-        self.function: Any = function_of(model)
+        self.function = function_of(model)
         self.calls: list[Call] = []
         self.outputs = set(map(id, self.function.outputs))
         self.readers = Counter(self.outputs)

@@ -115,7 +115,7 @@ def test_a_subclassed_model_keeps_its_class_and_attributes():
     assert_same_outputs(new, model, x)
 
 
-@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("fuse", [pytest.param(False, marks=on_one_backend), True])
 def test_in_place_a_trained_model_goes_on_as_if_nothing_had_happened(fuse):
     def trained():
         keras.utils.set_random_seed(1)

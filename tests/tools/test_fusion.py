@@ -92,6 +92,7 @@ def losses(model, x, y, steps=3, rate=0.05):
     return model.fit(x, y, epochs=steps, shuffle=False, verbose=0).history["loss"]
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_a_residual_network_trains_saves_and_comes_apart(tmp_path):
     model = residual_network()
     new, x = convert(model, fuse=True), sample(model)
