@@ -12,6 +12,11 @@ from tests.support import array, assert_close
 
 Stock, Ours = layers.BatchNormalization, MovingStatsNormalization
 both_norms = pytest.mark.parametrize("Norm", [Stock, Ours], ids=["stock", "ours"])
+# In older graphs the model's `training` overrides a call's, and a propagated mask is an argument.
+keeps_call_arguments = pytest.mark.skipif(
+    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16),
+    reason="This Keras does not keep a call's arguments as they were given.",
+)
 
 
 def randomize(model, seed=0):
@@ -60,8 +65,8 @@ def norms_in(model):
 
 
 def settle(model, x, rng):
-    """Random weights, and statistics near the data's: with arbitrary ones the input fades."""
-    recalibrate(randomize(model), x, exact=False, verbose=0)
+    """Statistics near the data's: with arbitrary ones the input fades."""
+    recalibrate(model, x, exact=False, verbose=0)
     for weight in model.weights:
         if weight.name == "moving_variance":
             weight.assign(array(weight) * rng.uniform(1, 1.6, weight.shape))

@@ -18,6 +18,7 @@ from tests.tools.models import (
     assert_same_outputs,
     assert_unchanged,
     chain,
+    keeps_call_arguments,
     norms_in,
     randomize,
     sample,
@@ -188,6 +189,7 @@ def test_an_error_changes_nothing(options, name):
 
 
 @on_one_backend
+@keeps_call_arguments
 def test_training_false_still_holds_the_statistics():
     model = chain((3,), functools.partial(Stock(name="norm"), training=False), layers.ReLU())
     new, x = convert(model, fuse=True), sample(model)
@@ -211,6 +213,7 @@ def test_a_policy_map_keeps_each_layers_dtype(fuse):
 
 
 @on_one_backend
+@keeps_call_arguments
 def test_layers_that_stay_are_named():
     def masked(x):
         return Stock(axis=1, name="masked")(x, mask=keras.ops.ones_like(x[..., 0], "bool"))

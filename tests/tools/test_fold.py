@@ -17,6 +17,7 @@ from tests.tools.models import (
     assert_same_outputs,
     both_norms,
     chain,
+    keeps_call_arguments,
     kinds,
     norms_in,
     randomize,
@@ -131,7 +132,9 @@ AROUND = {
 
 
 @pytest.mark.backends("torch")
-@pytest.mark.parametrize("case", AROUND)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[keeps_call_arguments] * ("Monte" in c)) for c in AROUND]
+)
 def test_dense_layers_on_either_side(case):
     steps, left = AROUND[case]
     model = chain((3, 3), *steps())
@@ -164,7 +167,7 @@ def test_einsum_dense(equation, shape, bias_axes, axis, merges):
     "steps",
     [
         lambda: [Stock(center=False, scale=False, epsilon=0.5)],
-        lambda: [Stock(renorm=True)],
+        lambda: [(Stock if hasattr(Stock(), "renorm") else Ours)(renorm=True)],
         lambda: [Ours(reduce_axes=(0, 1), activation="softmax")],
         lambda: [Ours(axis=())],
         lambda: [functools.partial(Ours(freeze_statistics=True), training=True)],

@@ -294,6 +294,9 @@ def test_fused_applications_follow_stock(name, rng):
     model = getattr(keras.applications, name)(weights=None, **options)
     x = sample(model, 8) * (1 if name in ("ResNet50", "MobileNetV2") else 100)
     y = rng.normal(size=(8, 10)).astype("float32")
+    for layer in randomize(model).layers:
+        if layer.name.endswith("_3_bn"):  # As is usual for ResNet, which is chaotic otherwise.
+            layer.gamma.assign(array(layer.gamma) / 10)
     settle(model, x, rng)
     new = convert(model, fuse=True)
     calls = [call for call in Graph(new).calls if isinstance(call.operation, Ours)]
@@ -313,6 +316,6 @@ def test_fused_applications_follow_stock(name, rng):
     ours, rounded = train(new, x), train(revert(model), np.nextafter(x, np.inf))
     stock = train(model, x)
     drift, floor = (np.abs(other / stock - 1) for other in (ours, rounded))
-    print(f"{name}: logits {error:.1e}, losses {stock}, off by {drift}, stock by {floor}")
+    print(f"{name}: logits {error:.1e}, losses {drift.max():.1e}, stock itself {floor.max():.1e}")
     assert drift[0] < 1e-4 and drift.max() < max(1e-4, 10 * floor.max())
     assert np.ptp(stock) > 10 * np.abs(ours - stock).max()

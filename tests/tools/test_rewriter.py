@@ -19,6 +19,7 @@ from tests.tools.models import (
     assert_same_outputs,
     assert_unchanged,
     chain,
+    keeps_call_arguments,
     kinds,
     norms_in,
     padded_tokens,
@@ -235,7 +236,7 @@ def test_a_mask_goes_exactly_as_far_as_before(tool, relu):
     steps = layers.Embedding(5, 3, mask_zero=True), layers.Dense(3), Stock(), relu(), Stock()
     model = chain((4,), *steps, layers.GlobalAveragePooling1D(), dtype="int32")
     new = tool(model)
-    assert kinds(new).count(Stock) == (tool is fold)
+    assert (Stock in kinds(new)) == (tool is fold)  # The second has no neighbour to go into.
     assert_same_outputs(new, model, padded_tokens())
 
 
@@ -248,6 +249,7 @@ def test_an_explicit_mask_still_reaches_later_layers(tool):
 
 
 @both_tools
+@keeps_call_arguments
 def test_a_pinned_training_argument_keeps_its_reach(tool):
     pin = functools.partial
     model = chain(
@@ -271,6 +273,7 @@ class Pinning(layers.Layer):
         return self.dropout(x, training=True)
 
 
+@keeps_call_arguments
 def test_a_pin_inside_a_custom_layer_is_seen_too():
     model = chain((3,), Ours(), Pinning(), layers.Dense(3), Stock())
     folded = fold(model)
@@ -278,6 +281,7 @@ def test_a_pin_inside_a_custom_layer_is_seen_too():
     assert_same_outputs(folded, model)
 
 
+@keeps_call_arguments
 def test_a_pin_that_would_reach_another_branch_is_refused():
     x = keras.Input((3,))
     pinned = layers.Dropout(0.0)(x, training=True)
@@ -330,7 +334,7 @@ def test_applications(name, rng):
     options = {"input_shape": (32, 32, 3), "classes": 10, "classifier_activation": None}
     model = getattr(keras.applications, name)(weights=None, **options)
     x = sample(model, 16) * (100 if name == "EfficientNetB0" else 1)
-    settle(model, x, rng)
+    settle(randomize(model), x, rng)
     converted, folded = convert(model, fuse=True), fold(model, verbose=False)
     assert Stock not in kinds(converted)
     assert norms_in(folded) == [Stock] * (62 if name == "DenseNet121" else 0)
