@@ -66,7 +66,8 @@ def zero(model, channels):
 
 def outputs(model):
     shape = [size or 6 for size in model.inputs[0].shape[1:]]
-    return array(model(np.random.default_rng(0).standard_normal((3, *shape), "float32")))
+    x = np.random.default_rng(0).standard_normal((3, *shape), "float32")
+    return array(model(x, training=False))
 
 
 def assert_goes_without_a_trace(model, channels):

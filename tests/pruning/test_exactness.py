@@ -137,6 +137,9 @@ class Network(keras.Model):
         inputs = keras.Input((2,))
         super().__init__(inputs, layers.Dense(2)(bn()(layers.Dense(4)(inputs))), **options)
 
+    def get_config(self):
+        return {"name": self.name}
+
 
 @on_torch
 def test_a_model_with_a_constructor_reloads_narrow(tmp_path):
