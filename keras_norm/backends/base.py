@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import keras
@@ -59,8 +59,17 @@ class Backend:
         select.choose(implementation, request_for(step, tensors, why_plain=reason))
         return operation.forward(**dict(zip(inputs, tensors, strict=True)))
 
-    def updates_in_place(self) -> bool:
-        """Whether `run_and_update` can serve the call in hand."""
+    def values(self, variables: Iterable[keras.Variable]) -> list[Tensor]:
+        return [variable.value for variable in variables]
+
+    def direct_arguments(
+        self, layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dict[str, Any] | None:
+        """The keywords for `layer.call(*args)`, if that is quicker than `layer(...)` and the same."""
+        return None
+
+    def updates_in_place(self, variable: Tensor) -> bool:
+        """Whether `run_and_update` can serve the call in hand, for a state like `variable`."""
         return False
 
     def run_and_update(

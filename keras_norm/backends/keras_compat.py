@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -14,6 +14,40 @@ from keras_norm.maths import Tensor
 in_stateless_scope: Callable[[], bool] = sys.modules[
     keras.StatelessScope.__module__
 ].in_stateless_scope
+
+
+_global_state = sys.modules["keras.src.backend.common.global_state"]
+
+
+def redirects_variables() -> bool:
+    """Whether a stateless scope or a choice of device may give a variable another value."""
+    state = vars(_global_state.GLOBAL_STATE_TRACKER)
+    return state.get("stateless_scope") is not None or state.get("torch_device") is not None
+
+
+def own_values(variables: Iterable[keras.Variable]) -> list[Tensor]:
+    return [variable._value for variable in variables]
+
+
+def resolved_keywords(layer: keras.Layer, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """`kwargs` with the `training` in force, if an eager call leaves Keras nothing else to do."""
+    state = vars(_global_state.GLOBAL_STATE_TRACKER)
+    if not layer._called or layer._losses or layer.activity_regularizer is not None:
+        return None
+    if state.get("distribution") is not None or len(layer._call_context_args) > 1:
+        return None
+    if (context := state.get("current_call_ctx")) is None:
+        return kwargs
+    training = context.get_value("training")
+    # Keras would pass another value on to the calls that follow.
+    return (
+        {**kwargs, "training": training} if kwargs.get("training", training) is training else None
+    )
+
+
+def has_attached_mask(tensor: Tensor) -> bool:
+    """`mask_of` for a tensor that takes attributes."""
+    return getattr(tensor, "_keras_mask", None) is not None
 
 
 def mask_of(tensor: Tensor) -> Tensor:

@@ -22,7 +22,6 @@ from keras_norm.ops import activations, replicas, tensors
 from keras_norm.ops.batch import check_virtual_batch_size
 from keras_norm.ops.training import Training
 
-_MOVING = ("moving_mean", "moving_variance")
 _RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
 
 
@@ -199,7 +198,10 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
 
     @property
     def warmup_state(self) -> Warmup | None:
-        return getattr(self, "_warmup", None)
+        for layer in self._layers:  # Quicker than an attribute, on PyTorch.
+            if type(layer) is Warmup:
+                return layer
+        return None
 
     @property
     def update_count(self) -> keras.Variable | None:
@@ -220,10 +222,12 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         )
 
     def _state_weights(self) -> dict[str, keras.Variable]:
-        weights = {name: getattr(self, name) for name in _MOVING + _RENORM * self.renorm}
-        return (
-            weights if self.averaged_batches is None else weights | {"update_count": self._batches}
-        )
+        weights = {"moving_mean": self.moving_mean, "moving_variance": self.moving_variance}
+        if self.renorm:
+            weights |= {name: getattr(self, name) for name in _RENORM}
+        if self.averaged_batches is not None:
+            weights["update_count"] = self._batches
+        return weights
 
     def _state(self) -> dict[str, keras.Variable]:
         state, warmup = self._state_weights(), self.warmup_state
@@ -236,6 +240,13 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         if residual is not None:
             tensors.check_residual(residual, inputs)
         return keras.KerasTensor(inputs.shape, self.compute_dtype)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if type(self).call is MovingStatsNormalization.call:
+            keywords = backends.current().direct_arguments(self, args, kwargs)
+            if keywords is not None:
+                return self.call(*args, **keywords)
+        return super().__call__(*args, **kwargs)
 
     def call(
         self,
@@ -253,15 +264,20 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         given = {"inputs": inputs, "training": training, "mask": mask, "residual": residual}
         return backends.current().over_ragged(self._call_dense, given, first)
 
+    def _read(self, variable: keras.Variable | None, dtype: str, absent: int = 0) -> Tensor:
+        backend = backends.current()
+        if variable is None:
+            return backend.filled(self.moving_mean.value, absent, dtype)
+        return tensors.cast(backend.values((variable,))[0], dtype)
+
     def _call_dense(self, inputs: Tensor, training: Any, mask: Tensor, residual: Tensor) -> Tensor:
         compute_dtype, reduced = self.compute_dtype, self._reduction_axes
         dtype = working_dtype(compute_dtype)
-        operands = {"x": self._floating(inputs)}
-        for name, weight, absent in ("gamma", self.gamma, 1), ("beta", self.beta, 0):
-            if weight is None:
-                operands[name] = backends.current().filled(self.moving_mean.value, absent, dtype)
-            else:
-                operands[name] = tensors.cast(weight.value, dtype)
+        operands = {
+            "x": self._floating(inputs),
+            "gamma": self._read(self.gamma, dtype, absent=1),
+            "beta": self._read(self.beta, dtype),
+        }
         if residual is not None:
             operands = tensors.with_residual(operands, residual)
         if mask is not None:
@@ -271,8 +287,8 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         if training and self.trainable and not self.freeze_statistics:
             y = self._train(operands, fused or LINEAR, dtype)
         else:
-            operands["mean"] = tensors.cast(self.moving_mean.value, dtype)
-            operands["variance"] = tensors.cast(self.moving_variance.value, dtype)
+            operands["mean"] = self._read(self.moving_mean, dtype)
+            operands["variance"] = self._read(self.moving_variance, dtype)
             operation = Normalize(reduced, self.epsilon, fused or LINEAR)
             y = backends.current().run(operation, operands, self.implementation)["y"]
         y = tensors.cast(y, compute_dtype)
@@ -280,14 +296,14 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
 
     def _train(self, operands: Tensors, activation: Activation, dtype: str) -> Tensor:
         backend, variables, x = backends.current(), self._state(), operands["x"]
-        state = {name: variable.value for name, variable in variables.items()}
+        state = dict(zip(variables, backend.values(variables.values()), strict=True))
         options = self._reduction_axes, self.epsilon, activation
         composite = self.renorm or self.virtual_batch_size or self.unbiased_moving_variance
         if (
             not composite
             and self.averaged_batches is None
             and isinstance(self.momentum, float)
-            and backend.updates_in_place()
+            and backend.updates_in_place(state["moving_mean"])
             and not (self.synchronized and replicas.find(self.synchronized, x))
             and dtype_of(state["moving_mean"]) == dtype
         ):
@@ -341,7 +357,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         has_counter = len(values) == own + 1 and values[-1].shape == ()
         count = float(np.asarray(values.pop())) if has_counter else 0.0
         super().load_own_variables({str(i): value for i, value in enumerate(values)})
-        moving = (ops.convert_to_numpy(getattr(self, name)) for name in _MOVING)
+        moving = map(ops.convert_to_numpy, (self.moving_mean, self.moving_variance))
         self.warmup_state.resume(count, *moving, 1 - self.momentum)  # Its own group loads next.
 
     def get_config(self) -> dict[str, Any]:

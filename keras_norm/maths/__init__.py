@@ -16,10 +16,11 @@ Tensors: TypeAlias = dict[str, Tensor]
 ops: Any = importlib.import_module(
     "keras_norm.maths.torch_ops" if keras.backend.backend() == "torch" else "keras.ops"
 )
+_DTYPE_NAMES: dict[Any, str] = getattr(ops, "DTYPE_NAMES", {})
 
 
 def dtype_of(x: Tensor) -> str:
-    return keras.backend.standardize_dtype(x.dtype)
+    return _DTYPE_NAMES.get(x.dtype) or keras.backend.standardize_dtype(x.dtype)
 
 
 def working_dtype(dtype: str) -> str:

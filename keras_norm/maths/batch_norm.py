@@ -35,15 +35,27 @@ def _zero_outside(keep: Tensor, values: Tensor) -> Tensor:
     return values if keep is None else ops.where(keep, values, 0)
 
 
-def _before_activation(
-    x: Tensor, affine: Affine, residual: Tensor, mask: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The activation's input, the centred `x`, and where `x` is usable. `affine` is aligned."""
+def _multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return ops.addcmul(c, a, b) if hasattr(ops, "addcmul") else a * b + c
+
+
+def _centred(x: Tensor, affine: Affine, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` less the centre, and where it is usable: everywhere but at masked non-finite values."""
     x = ops.cast(x, affine.scale.dtype)
     usable = None if mask is None else mask | (abs(x) < math.inf)
-    centred = _zero_outside(usable, x if affine.centre is None else x - affine.centre)
+    return _zero_outside(usable, x if affine.centre is None else x - affine.centre), usable
+
+
+def _before_activation(centred: Tensor, usable: Tensor, affine: Affine, residual: Tensor) -> Tensor:
     z = _zero_outside(usable, centred * affine.scale + affine.shift)
-    return z if residual is None else z + ops.cast(residual, z.dtype), centred, usable
+    return z if residual is None else z + ops.cast(residual, z.dtype)
+
+
+def _output(
+    x: Tensor, affine: Affine, residual: Tensor, mask: Tensor, activation: Activation
+) -> Tensor:
+    z = _before_activation(*_centred(x, affine, mask), affine, residual)
+    return ops.cast(activation.value(z), x.dtype)
 
 
 def _aligned(affine: Affine, x: Tensor, reduced: Axes) -> Affine:
@@ -81,8 +93,7 @@ def normalize(
         magnitude = ops.max(abs(gamma) + abs(beta))
         centre = ops.where(cancels(mean * affine.scale, magnitude), mean, 0)
         affine = Affine(centre, affine.scale, beta - (mean - centre) * affine.scale)
-    z, _, _ = _before_activation(x, _aligned(affine, x, reduced), residual, mask)
-    return {"y": ops.cast(activation.value(z), x.dtype)}
+    return {"y": _output(x, _aligned(affine, x, reduced), residual, mask, activation)}
 
 
 def batch_norm(
@@ -100,15 +111,14 @@ def batch_norm(
     statistics = measure(x, mask, reduced=reduced)
     centre, scale, shift = standardizing(statistics, gamma, beta, epsilon)
     affine = Affine(align(centre, x, reduced), spread(scale, x, reduced), spread(shift, x, reduced))
-    z, _, _ = _before_activation(x, affine, residual, mask)
-    y = ops.cast(activation.value(z), x.dtype)
+    y = _output(x, affine, residual, mask, activation)
     return {"y": y, "statistics": ops.stop_gradient(statistics.stacked())}
 
 
 class _Gradients(NamedTuple):
-    """Those of an `Affine` step's input, scale and shift, and of the residual if there is one."""
+    """Those of an `Affine` step's output, scale and shift, and of the residual if there is one."""
 
-    dx: Tensor
+    dz: Tensor
     dscale: Tensor
     dshift: Tensor
     of_residual: Tensors
@@ -126,15 +136,13 @@ def _through_affine(
 ) -> _Gradients:
     affine = _aligned(affine, x, reduced)
     dz = ops.cast(dy, affine.scale.dtype)
-    if activation.name == "linear" and mask is None:  # An eager backend would compute z in vain.
-        centred, usable = ops.cast(x, dz.dtype) - affine.centre, None
-    else:
-        z, centred, usable = _before_activation(x, affine, residual, mask)
-        dz = activation.gradient(dz, z)
+    centred, usable = _centred(x, affine, mask)
+    if activation.name != "linear":
+        dz = activation.gradient(dz, _before_activation(centred, usable, affine, residual))
     of_residual = {} if residual is None else {"dresidual": ops.cast(dz, residual.dtype)}
     dz = _zero_outside(usable, dz)
     sums = total(dz * centred, reduced), total(dz, reduced)
-    return _Gradients(dz * affine.scale, *sums, of_residual, centred)
+    return _Gradients(dz, *sums, of_residual, centred)
 
 
 def normalize_gradients(
@@ -156,7 +164,7 @@ def normalize_gradients(
     direct = _through_affine(dy, x, affine, residual, mask, reduced, activation)
     dgamma = direct.dscale * inverse_deviation
     return {
-        "dx": ops.cast(direct.dx, x.dtype),
+        "dx": ops.cast(direct.dz * align(affine.scale, x, reduced), x.dtype),
         "dmean": -affine.scale * direct.dshift,
         "dvariance": dgamma * affine.scale * inverse_deviation * -0.5,
         "dgamma": dgamma,
@@ -187,8 +195,9 @@ def batch_norm_gradients(
     share = -affine.scale / ops.maximum(measured.size, 1.0)
     slope = share * dgamma * inverse_deviation
     bias = share * direct.dshift - slope * measured.offset
-    through_statistics = direct.centred * align(slope, x, reduced) + align(bias, x, reduced)
-    dx = ops.cast(direct.dx + _zero_outside(mask, through_statistics), x.dtype)
+    slope, bias, scale = (align(vector, x, reduced) for vector in (slope, bias, affine.scale))
+    through_statistics = _zero_outside(mask, _multiply_add(direct.centred, slope, bias))
+    dx = ops.cast(_multiply_add(direct.dz, scale, through_statistics), x.dtype)
     return {"dx": dx, "dgamma": dgamma, "dbeta": direct.dshift, **direct.of_residual}
 
 

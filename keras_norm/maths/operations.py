@@ -122,8 +122,7 @@ class TensorSpec(NamedTuple):
     dtype: Any
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One direction of an operation on certain inputs.
 
     Attributes:

@@ -12,9 +12,11 @@ from torch.nn import functional
 any, broadcast_to, clip, concatenate = torch.any, torch.broadcast_to, torch.clip, torch.cat
 lerp, ones_like, reshape, rsqrt = torch.lerp, torch.ones_like, torch.reshape, torch.rsqrt
 sigmoid, sign, sqrt, stack, sum = torch.sigmoid, torch.sign, torch.sqrt, torch.stack, torch.sum
-maximum, max, stop_gradient = torch.clamp_min, torch.max, torch.detach
+addcmul, maximum, max, stop_gradient = torch.addcmul, torch.clamp_min, torch.max, torch.detach
 relu, relu6, leaky_relu = torch.relu, functional.relu6, functional.leaky_relu
 silu, hard_silu = functional.silu, functional.hardswish
+
+DTYPE_NAMES = {getattr(torch, name): name for name in ("float32", "bfloat16", "float16", "bool")}
 
 
 def cast(x: Tensor, dtype: str | torch.dtype) -> Tensor:

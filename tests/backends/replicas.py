@@ -95,24 +95,29 @@ def check_fit(model, expected):
         assert_close(actual, wanted)
 
 
-def three_layers_fitted(synchronized=False):
+def three_layers_fitted(synchronized=False, processes=1):
     x, y = X[:8].reshape(-1, 6), DY[:8].reshape(-1, 6)
     norm = MovingStatsNormalization(name="bn", activation="silu", synchronized=synchronized)
     others = keras_norm.CrossMapNormalization(), keras_norm.ScaleShift()
     model = keras.Sequential([keras.Input((6,)), norm, *others])
     model.compile("sgd", "mse")
-    model.fit(x, y, batch_size=24, epochs=2, shuffle=False, verbose=0)
+    model.fit(x, y, batch_size=48 // processes, epochs=2, shuffle=False, verbose=0)
     return model
 
 
-def check_model_parallel(expected):
+def check_model_parallel(expected, processes=1):
     """A rule for all of a layer's weights, on a mesh with both devices along either axis."""
     for shape in (1, 2), (2, 1):
         mesh = keras.distribution.DeviceMesh(shape, ("batch", "model"))
         rules = keras.distribution.LayoutMap(mesh)
         rules[".*bn/.*"] = ("model",)
-        with keras.distribution.ModelParallel(layout_map=rules, batch_dim_name="batch").scope():
-            check_fit(three_layers_fitted(synchronized=shape[0] > 1), expected)
+        with keras.distribution.ModelParallel(
+            layout_map=rules, batch_dim_name="batch", auto_shard_dataset=False
+        ).scope():
+            check_fit(
+                three_layers_fitted(True, processes) if shape[0] > 1 else three_layers_fitted(),
+                expected,
+            )
 
 
 def on_jax():
@@ -222,7 +227,7 @@ def on_torch(rank, rendezvous):
             parallel(torch.tensor(X), training=True).sum().backward()
     assert array(parallel.module.layers[0].update_count) == (4, 6)[rank]  # `join` copies rank 1.
     if hasattr(keras.src.backend.distribution_lib, "activate_dtensor_promotion"):
-        check_model_parallel(alone)
+        check_model_parallel(alone, processes=2)
 
     model = keras.Sequential([keras.Input(SHAPE[1:]), MovingStatsNormalization(synchronized=True)])
     parallel = torch.nn.parallel.DistributedDataParallel(model)

@@ -133,7 +133,7 @@ def test_pytorch():
 
     others = [torch._neg_view(x), torch._efficientzerotensor(2), torch._to_functional_tensor(x)]
     assert [compat.holds_its_values(t) for t in (x, *others)] == [True, False, False, False]
-    assert len({compat.kind_of(t) for t in (x, x * 2, *others, x.to("meta"))}) == 5
+    assert len(set(compat.kinds_of([x, x * 2, *others, x.to("meta")]))) == 5
     assert compat.constants({"x": x})["x"].tolist() == [1, 1]
     assert not compat.is_distributed(x)
     assert compat.data_parallel_group() is None

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 
@@ -198,3 +199,37 @@ def test_inductor_moves_eight_times_the_input():
         finally:
             torch._logging.set_logs()
     assert 5 < metrics.num_bytes_accessed / (4 * x.numel()) < 8.2
+
+
+def test_later_calls_still_get_all_that_keras_does_around_a_call():
+    """From its second call a layer may skip Keras's `__call__`."""
+    layer, x, seen = MovingStatsNormalization(), torch.tensor(X[0] + 1), []
+    layer(x)
+
+    class Outer(keras.Layer):
+        def call(self, x, pinned):
+            layer(x, **pinned)
+            return layer(x)
+
+    outer = Outer()
+    outer.built = True
+    for given, pinned, steps in (
+        ({}, {}, 0),
+        ({"training": True}, {}, 2),
+        ({}, {"training": True}, 4),
+    ):
+        outer(x, pinned=pinned, **given)
+        assert array(layer.update_count) == steps
+
+    with layer.register_forward_hook(lambda *call: seen.append(call[-1])):
+        assert layer(x) is seen[0]
+    with pytest.raises(ValueError, match="incompatible"):
+        layer(x[:, :5])
+    with keras.StatelessScope([(layer.beta, np.full(30, 9, "float32"))]):
+        assert_close(layer(x, training=True).mean(), 9)
+    assert array(layer.update_count) == 4
+    masked = keras.layers.Masking()(x * (x[:, :1] > 1))
+    assert layer(masked)._keras_mask is masked._keras_mask
+    layer.activity_regularizer = keras.regularizers.L1(1.0)
+    y = layer(x)
+    assert len(layer.losses) == 1 and layer.losses[0] >= y.abs().sum(1).mean() * 0.999

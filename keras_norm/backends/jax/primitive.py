@@ -6,7 +6,6 @@ forbids forward mode. A primitive has a rule for each of these.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -24,9 +23,13 @@ _primitive = Primitive("keras_norm")
 _primitive.multiple_results = True
 
 
-@dataclass(frozen=True)
 class _Tangent(Step):
     """The derivative of `y` along `dx` and the like. Its transpose is the backward step."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Tangent and super().__eq__(other)
+
+    __hash__ = Step.__hash__
 
     @property
     def arguments(self) -> tuple[str, ...]:

@@ -13,8 +13,7 @@ from torch import Tensor
 from keras_norm.arguments import Synchronized
 from keras_norm.backends import keras_compat, select
 from keras_norm.backends.base import Backend, Replicas, request_for
-from keras_norm.backends.torch import compat, execution, native, operators
-from keras_norm.backends.torch.autograd import Function
+from keras_norm.backends.torch import autograd, compat, direct_calls, execution, native, operators
 from keras_norm.maths import Tensors, moving_average
 from keras_norm.maths.operations import PER_FEATURE, Operation, Step, for_export
 from keras_norm.maths.statistics import Statistics
@@ -34,8 +33,8 @@ def _compiles_for_this_process() -> bool:
 
 def _on_one_device(inputs: Tensors) -> Tensors:
     """As any Keras operation does, it takes a tensor from the host to Keras's device."""
-    tensors = list(inputs.values())
-    if tensors[0].device == tensors[-1].device:
+    weight = inputs.get("gamma", inputs.get("scale"))
+    if weight is None or weight.is_cpu == inputs["x"].is_cpu:
         return inputs
     return {name: keras.ops.convert_to_tensor(t, t.dtype) for name, t in inputs.items()}
 
@@ -68,7 +67,8 @@ def _run_eagerly(step: Step, inputs: Tensors, state: Tensors, implementation: st
     if plan.implementation == "native":
         return list(native.run(step, inputs, state).values())
     if plan.implementation != "portable" and plan.kept and torch.is_grad_enabled():
-        return Function.apply((plan, moving), *tensors)
+        results = autograd.record((plan, moving), *tensors)
+        return results if step.rate is None else (results,)
     return plan.execute(tensors + moving)
 
 
@@ -86,6 +86,9 @@ class _SumOverReplicas(torch.autograd.Function):
 
 
 class Adapter(Backend):
+    values = staticmethod(direct_calls.values)  # type: ignore[assignment]
+    direct_arguments = staticmethod(direct_calls.arguments)  # type: ignore[assignment]
+
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         step, inputs = Step(operation, tuple(inputs)), _on_one_device(inputs)
         if _is_transformed():
@@ -94,8 +97,8 @@ class Adapter(Backend):
             results = _run_eagerly(step, inputs, {}, implementation)
         return dict(zip(operation.results, results, strict=True))
 
-    def updates_in_place(self) -> bool:
-        return not (
+    def updates_in_place(self, variable: Tensor) -> bool:
+        return compat.is_plain(variable) and not (
             _is_transformed() or keras_compat.in_stateless_scope() or compat.is_recomputing()
         )
 

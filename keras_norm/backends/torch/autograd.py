@@ -29,14 +29,11 @@ def unchanging(tensor: Tensor) -> Tensor:
     return tensor.clone() if is_state else tensor
 
 
-def save(context: Any, step: Step, kept: Sequence[int], results: Any, inputs: Any) -> None:
+def kept(step: Step, positions: Sequence[int], results: Any, inputs: Any) -> list[Tensor]:
+    """The tensors to save for the backward step."""
     everything = *results, *inputs
-    tensors = [everything[position] for position in kept]
-    if type(step.operation) is Normalize:
-        tensors = list(map(unchanging, tensors))
-    context.save_for_backward(*tensors)
-    context.mark_non_differentiable(*results[1:])
-    context.set_materialize_grads(False)
+    tensors = [everything[position] for position in positions]
+    return list(map(unchanging, tensors)) if type(step.operation) is Normalize else tensors
 
 
 def gradients(
@@ -46,23 +43,27 @@ def gradients(
     if arguments[0] is None:
         return [None] * len(forward.inputs)
     if torch.is_grad_enabled():
-        found = differentiable_gradients(
-            backward, dict(zip(backward.arguments, arguments, strict=True))
-        )
+        known = dict(zip(backward.arguments, arguments, strict=True))
+        found = differentiable_gradients(backward, known)
     else:
-        found = dict(zip(backward.results, execute(), strict=True))
+        results = execute()
+        if len(results) == len(forward.inputs):
+            return results  # type: ignore[no-any-return]
+        found = dict(zip(backward.results, results, strict=True))
     found.setdefault("dresidual", arguments[0])
     return [found.get("d" + name) for name in forward.inputs]
 
 
-class Function(torch.autograd.Function):
-    """`apply((plan, state), *inputs)` gives the results of the plan's step."""
-
+class _Function(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, job: tuple[execution.Plan, list[Tensor]], *inputs: Tensor) -> Any:
         plan, state = job
         context.plan, results = plan, plan.execute((*inputs, *state))
-        save(context, plan.step, plan.kept, results, inputs)
+        context.save_for_backward(*kept(plan.step, plan.kept, results, inputs))
+        if plan.step.rate is not None:  # Nobody else needs the statistics.
+            return results[0]
+        context.mark_non_differentiable(*results[1:])
+        context.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
@@ -75,3 +76,7 @@ class Function(torch.autograd.Function):
             return execution.plan(plan.backward, arguments, plan.implementation).execute(arguments)
 
         return None, *gradients(plan.step, plan.backward, arguments, execute)
+
+
+record = compat.direct_apply(_Function)
+"""`record((plan, state), *inputs)` gives the results of the plan's step, or with a rate just y."""

@@ -3,12 +3,13 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules import module as _modules
 from torch.utils._python_dispatch import _disable_current_modes
 
 OPENMP_PARALLEL = ctypes.cast(
@@ -17,13 +18,14 @@ OPENMP_PARALLEL = ctypes.cast(
 """The address by which PyTorch starts its threads, or None."""
 
 copy_each = torch._foreach_copy_
-_PLAIN = torch.Tensor, torch.nn.Parameter
+_PARAMETER, _dispatch_keys = torch.nn.Parameter, torch._C._dispatch_keys
+_PLAIN = torch.Tensor, _PARAMETER
 
 
 def is_differentiated() -> bool:
     """Whether `torch.func` or forward mode is at work."""
     forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return bool(forward_mode or torch._C._are_functorch_transforms_active())
+    return forward_mode or torch._C._are_functorch_transforms_active()  # type: ignore[no-any-return]
 
 
 def has_dispatch_mode() -> bool:
@@ -31,13 +33,39 @@ def has_dispatch_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether calling the module involves more than its `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl
+        or "forward" in module.__dict__
+        or _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
+    )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its preparations for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN
 
 
-def kind_of(tensor: Tensor) -> int:
-    """A number that is the same for tensors of one kind of device and representation."""
-    return int(torch._C._dispatch_keys(tensor).raw_repr())
+def kinds_of(tensors: Iterable[Tensor]) -> list[Hashable]:
+    """For each, its shape and all that decides whether `holds_its_values`, and on which device."""
+    return [
+        (t.shape, t.dtype, t.device, t.is_neg())  # Enough for a parameter, and quicker.
+        if type(t) is _PARAMETER
+        else (t.shape, t.dtype, type(t), _dispatch_keys(t).raw_repr())
+        for t in tensors
+    ]
 
 
 def holds_its_values(tensor: Tensor) -> bool:

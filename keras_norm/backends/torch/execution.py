@@ -62,14 +62,13 @@ def _by_numba(step: Step, arguments: Sequence[Tensor]) -> Execute:
     specs = step.result_specs(dict(zip(step.arguments, arguments, strict=True)), torch.float32)
     shapes = [tuple(tensor.shape) for tensor in (*arguments, *specs)]
     kernel = dispatch.bind(dispatch.settings(step, dtype, torch.get_num_threads()), shapes)
-    # One element each. `empty_like` is the quickest way to a new tensor.
+    # `empty_like` is the quickest way to a new tensor, and makes a dense one of an expanded scalar.
     templates = [torch.empty((), dtype=s.dtype, device="cpu").expand(s.shape) for s in specs]
-    empty_like, dense = torch.empty_like, torch.contiguous_format
+    empty_like, contiguous, address = torch.empty_like, Tensor.contiguous, Tensor.data_ptr
 
     def execute(arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        results = [empty_like(template, memory_format=dense) for template in templates]
-        tensors = [tensor.contiguous() for tensor in arguments] + results
-        kernel(*map(Tensor.data_ptr, tensors))
+        results, dense = list(map(empty_like, templates)), list(map(contiguous, arguments))
+        kernel(*map(address, dense), *map(address, results))
         return results
 
     return execute
@@ -113,8 +112,7 @@ def kept_positions(step: Step) -> tuple[int, ...]:
 
 
 def plan(step: Step, arguments: Sequence[Tensor], implementation: str) -> Plan:
-    kind_of = compat.kind_of
-    kinds = [(type(t), t.shape, t.dtype, kind_of(t)) for t in arguments]
+    kinds = compat.kinds_of(arguments)
     key = step, implementation, torch.get_num_threads(), compat.has_dispatch_mode(), *kinds
     if (found := _plans.get(key)) is None:
         if len(_plans) >= _MOST_PLANS:

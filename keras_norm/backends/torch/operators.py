@@ -53,7 +53,9 @@ def by_kernel(step: Step, arguments: Sequence[Tensor], implementation: str) -> l
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.step, ctx.implementation = _parsed(inputs[0])
-    autograd.save(ctx, ctx.step, execution.kept_positions(ctx.step), output, inputs[1])
+    positions = execution.kept_positions(ctx.step)
+    ctx.save_for_backward(*autograd.kept(ctx.step, positions, output, inputs[1]))
+    ctx.mark_non_differentiable(*output[1:])
 
 
 def _backward(context: Any, cotangents: list[Tensor]) -> Any:
