@@ -58,7 +58,9 @@ def gradient_function(model: keras.Model) -> Callable[[Data], list[Any]]:
     def loss(weights: list[Any], x: Any, y: Any) -> Any:
         return LOSS(y, model.stateless_call(weights, fixed, x, training=False)[0])
 
-    gradients = backends.current().compile(lambda weights, x, y: ops.grad(loss)(weights, x, y))
+    gradients = backends.current().compile(
+        lambda weights, x, y: backends.current().gradients(lambda w: loss(w, x, y), weights)[0]
+    )
     return lambda batch: gradients([v.value for v in model.trainable_variables], *batch)
 
 

@@ -65,7 +65,7 @@ class Backend:
     def direct_arguments(
         self, layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> dict[str, Any] | None:
-        """The keywords for `layer.call(*args)`, if that is quicker than `layer(...)` and the same."""
+        """The keywords for `layer.call(*args)`, if that does what `layer(...)` does, sooner."""
         return None
 
     def updates_in_place(self, variable: Tensor) -> bool:

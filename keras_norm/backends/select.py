@@ -71,12 +71,12 @@ def _why_not_triton(request: Request) -> str | None:
         _torch_only()
         or request.why_plain
         or request.why_no_kernel
-        or triton.why_not(request.step, request.shapes, request.dtypes, request.device)
+        or triton.why_not(request.step, request.shapes, request.dtypes, request.device)  # type: ignore[arg-type]
     )
 
 
 def _triton_pays(request: Request) -> bool:
-    return triton.wins(request.step, request.shapes, request.dtypes, request.device)
+    return triton.wins(request.step, request.shapes, request.dtypes, request.device)  # type: ignore[arg-type]
 
 
 def numba_threshold(step: Step) -> int:

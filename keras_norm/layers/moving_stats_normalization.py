@@ -357,8 +357,10 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         has_counter = len(values) == own + 1 and values[-1].shape == ()
         count = float(np.asarray(values.pop())) if has_counter else 0.0
         super().load_own_variables({str(i): value for i, value in enumerate(values)})
-        moving = map(ops.convert_to_numpy, (self.moving_mean, self.moving_variance))
-        self.warmup_state.resume(count, *moving, 1 - self.momentum)  # Its own group loads next.
+        mean, variance = map(ops.convert_to_numpy, (self.moving_mean, self.moving_variance))
+        self.warmup_state.resume(
+            count, mean, variance, 1 - self.momentum
+        )  # Its own group loads next.
 
     def get_config(self) -> dict[str, Any]:
         if isinstance(self.activation, keras.Layer):

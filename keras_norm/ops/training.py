@@ -87,7 +87,7 @@ class Training:
     def _whole(self, reduced: Axes, inputs: Tensors) -> tuple[Tensor, Tensor]:
         run = backends.current().run
         if self.correction is not None:
-            data = {name: inputs[name] for name in ("x", "mask") if name in inputs}
+            data: Tensors = {name: inputs[name] for name in ("x", "mask") if name in inputs}
             data["x"] = ops.stop_gradient(data["x"])
             # PyTorch has no operation for statistics alone.
             implementation = "auto" if self.implementation == "native" else self.implementation

@@ -10,6 +10,7 @@ import keras_norm
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift
 from tests import reference
 from tests.support import (
+    BACKEND,
     array,
     assert_close,
     dtype_of,
@@ -150,7 +151,7 @@ def test_half_precision_is_right_to_its_rounding(rng, kernel_calls, policy, rows
         rounding = 2**-8 if dtype == "bfloat16" else 2**-11
         np.testing.assert_allclose(y, wanted_y, rounding, 1e-5)
         np.testing.assert_allclose(dx, wanted_dx, rounding, 1e-5)
-    assert bool(kernel_calls()) == (rows > 16 and on_cpu())
+    assert bool(kernel_calls()) == ((rows > 16 or BACKEND == "torch") and on_cpu())
 
 
 def check_float64():

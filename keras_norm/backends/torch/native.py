@@ -69,7 +69,8 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     else:
         wide = x.float() if x.itemsize == 2 else x
         variance, mean = torch.var_mean(wide, (0, *range(2, x.ndim)), correction=0)
-    return mean, variance.nan_to_num(math.nan, math.nan)
+    overflows = variance > torch.finfo(variance.dtype).max / (x.numel() // x.shape[1])
+    return mean, variance.masked_fill(overflows, math.nan)
 
 
 def _activation_gradient(activation: Activation, dy: Tensor, z: Tensor) -> Tensor:
@@ -161,7 +162,7 @@ def _window_sum(x: Tensor, axis: int, before: int, after: int) -> Tensor:
 
 
 def _denominator(operation: CrossMapNorm, x: Tensor) -> Tensor:
-    sums = _window_sum(x.square(), *operation.axes, *operation.window)
+    sums = _window_sum(x.square(), operation.axes[0], *operation.window)
     return torch.add(sums.new_full((), operation.k), sums, alpha=operation.alpha)
 
 
