@@ -6,7 +6,7 @@ also the run. Otherwise it gives `VECTOR` positions of one map.
 """
 
 # These tuples grow as the compiler unrolls its loops.
-# mypy: disable-error-code="assignment"
+# mypy: disable-error-code="assignment, misc"
 
 import triton
 import triton.language as tl
@@ -19,25 +19,30 @@ _LANES = tl.constexpr(launching.THREADS)
 
 @triton.jit
 def _columns(block: tl.tensor) -> tl.tuple:
-    if block.shape[1] == 1:
-        columns = (block,)
-    else:
-        even, odd = tl.split(tl.reshape(block, (_LANES, block.shape[1] // 2, 2)))
-        evens, odds, columns = _columns(even), _columns(odd), ()
-        for i in tl.static_range(block.shape[1] // 2):
-            columns += (evens[i], odds[i])
+    """Those of a block of at most eight. Splitting moves nothing between threads."""
+    columns = (block,)
+    for _ in tl.static_range(3):
+        if len(columns) < block.shape[1]:
+            evens, odds = (), ()
+            for i in tl.static_range(len(columns)):
+                pairs = tl.reshape(columns[i], (_LANES, columns[i].shape[1] // 2, 2))
+                even, odd = tl.split(pairs)
+                evens, odds = evens + (even,), odds + (odd,)  # noqa: RUF005 (Triton has no `*`.)
+            columns = evens + odds
     return columns
 
 
 @triton.jit
-def _block(columns: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """`columns[FIRST::STEP]` side by side."""
-    if len(columns) == STEP:
-        block = columns[FIRST]
-    else:
-        pairs = tl.join(_block(columns, FIRST, 2 * STEP), _block(columns, FIRST + STEP, 2 * STEP))
-        block = tl.reshape(pairs, (_LANES, len(columns) // STEP))
-    return block
+def _block(columns: tl.tuple) -> tl.tensor:
+    """The inverse of `_columns`."""
+    for _ in tl.static_range(3):
+        if len(columns) > 1:
+            joined = ()
+            for i in tl.static_range(len(columns) // 2):
+                pairs = tl.join(columns[i], columns[i + len(columns) // 2])
+                joined += (tl.reshape(pairs, (_LANES, 2 * columns[i].shape[1])),)
+            columns = joined
+    return columns[0]
 
 
 @triton.jit
@@ -128,7 +133,7 @@ def cross_map(
             results += (direct[i + low] - values[i + low + BEFORE] * mirrored,)
 
     if LAST:
-        tl.store(y + offsets, _block(results, 0, 1), inside)
+        tl.store(y + offsets, _block(results), inside)
     else:
         for i in tl.static_range(RUN):
             tl.store(y + offsets + i * stride, results[i], inside & (first + i < maps))
