@@ -1,6 +1,7 @@
 """Our layers and their peers, as subjects that compute the same thing."""
 
 import importlib.util
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,6 +29,9 @@ OURS, APART, TRITON = "keras_norm", "keras_norm unfused", "keras_norm on Triton"
 STOCK = "stock Keras"
 COMPILER = "XLA" if BACKEND == "tensorflow" else "torch.compile"
 ALPHA, BETA, EPSILON = 0.02, 0.75, 1e-3  # An alpha at which a wrong window would show.
+_STOCK_HAS_RENORM = (
+    "renorm" in inspect.signature(keras.layers.BatchNormalization.__init__).parameters
+)
 Maker = Callable[[Case], list[keras.Layer]]
 
 
@@ -69,7 +73,8 @@ class ScaleShiftInKeras(keras.Layer):
 
 
 def _batch_norm_options(case: Case) -> dict[str, Any]:
-    return {"axis": case.axis, "scale": case.scale, "renorm": case.renorm, "dtype": case.policy}
+    renorm = {"renorm": True} if case.renorm else {}
+    return {"axis": case.axis, "scale": case.scale, "dtype": case.policy, **renorm}
 
 
 def our_layers(case: Case, implementation: str = "auto") -> list[keras.Layer]:
@@ -227,7 +232,8 @@ def subjects(case: Case, mask: Tensor = None, torch_compile: bool = False) -> di
         add_layers(TEXTBOOK, lambda c: [Textbook(scale=c.scale)])
     if FUNCTIONAL in case.extras and BACKEND == "torch":
         add_layers(FUNCTIONAL, lambda _: [Functional()])
-    if not isinstance(axis := case.axis, int) or case.virtual_batch_size:
+    too_new = case.renorm and not _STOCK_HAS_RENORM
+    if not isinstance(axis := case.axis, int) or case.virtual_batch_size or too_new:
         return found
     if case.layer == CROSS_MAP:
         name, subject = cross_map_peer(axis)
