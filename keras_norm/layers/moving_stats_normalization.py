@@ -281,7 +281,8 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         if residual is not None:
             operands = tensors.with_residual(operands, residual)
         if mask is not None:
-            propagated = mask is keras_compat.mask_of(inputs)
+            own = keras_compat.mask_of(inputs)  # It lies along the leading axes, as do its like.
+            propagated = own is not None and len(own.shape) == len(getattr(mask, "shape", ()))
             operands["mask"] = tensors.aligned_mask(mask, inputs, reduced, leads=propagated)
         fused = activations.recognize(self.activation, compute_dtype)
         if training and self.trainable and not self.freeze_statistics:

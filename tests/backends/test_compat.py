@@ -35,6 +35,7 @@ def test_keras():
 @pytest.mark.backends("jax")
 def test_jax():
     import jax
+    import jax.export
     from jax.extend.core import Primitive
     from jax.interpreters import mlir
 
