@@ -17,7 +17,7 @@ demo: .venv/demo-$(BACKEND)
 	KERAS_BACKEND=$(BACKEND) $(BIN)/python examples/digits.py
 
 test: .venv/dev
-	$(MAKE) --jobs=2 --output-sync=target --keep-going $(TESTS)
+	$(MAKE) --jobs=3 --output-sync=target --keep-going $(TESTS)
 
 $(TESTS): test-%: .venv/dev
 	KERAS_BACKEND=$* $(BIN)/pytest -q

@@ -219,13 +219,13 @@ def on_torch(rank, rendezvous):
     )
     for _ in range(2):  # PyTorch itself exchanges its buckets in the second step.
         parallel(torch.tensor(X), training=True).sum().backward()
-    with parallel.join():
-        for _ in range(1 + rank):
-            parallel(torch.tensor(X), training=True).sum().backward()
     with parallel.no_sync():
         for _ in range(2 * rank):
             parallel(torch.tensor(X), training=True).sum().backward()
-    assert array(parallel.module.layers[0].update_count) == (4, 6)[rank]  # `join` copies rank 1.
+    with parallel.join():
+        for _ in range(1 + rank):
+            parallel(torch.tensor(X), training=True).sum().backward()
+    assert array(parallel.module.layers[0].update_count) == 6  # `join` copies rank 1.
     if hasattr(keras.src.backend.distribution_lib, "activate_dtensor_promotion"):
         check_model_parallel(alone, processes=2)
 
