@@ -3,7 +3,7 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN
 
 
-def kinds_of(tensors: Iterable[Tensor]) -> list[tuple[Hashable, ...]]:
+def kinds_of(tensors: Iterable[Tensor]) -> list[Any]:
     """For each, its shape and all that decides whether `holds_its_values`, and on which device."""
     return [
         (t.shape, t.dtype, t.device, t.is_neg())  # Enough for a parameter, and quicker.
