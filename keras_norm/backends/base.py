@@ -62,10 +62,17 @@ class Backend:
     def values(self, variables: Iterable[keras.Variable]) -> list[Tensor]:
         return [variable.value for variable in variables]
 
-    def direct_arguments(
-        self, layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> dict[str, Any] | None:
-        """The keywords for `layer.call(*args)`, if that does what `layer(...)` does, sooner."""
+    def call_directly(
+        self,
+        layer: keras.Layer,
+        settings_of: Callable[[keras.Layer], Sequence[Any]],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Tensor | None:
+        """`layer(*args, **kwargs)` if there is a quicker way than through Keras, or else None.
+
+        `settings_of` gives the objects on which the layer's `call` depends, or none if it cannot.
+        """
         return None
 
     def updates_in_place(self, variable: Tensor) -> bool:

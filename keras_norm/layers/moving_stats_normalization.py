@@ -1,6 +1,7 @@
 """Batch normalization over any axes."""
 
 import copy
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,17 @@ from keras_norm.ops.batch import check_virtual_batch_size
 from keras_norm.ops.training import Training
 
 _RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
+_SETTINGS = operator.attrgetter(
+    *("activation", "momentum", "epsilon", "implementation", "warmup", "freeze_statistics"),
+    *("virtual_batch_size", "unbiased_moving_variance", "trainable", "dtype_policy"),
+    *("gamma", "beta", "moving_mean", "moving_variance"),
+)
+
+
+def _settings_of(layer: keras.Layer) -> Sequence[Any]:
+    """What may change between two calls. Process groups and layers can change out of our sight."""
+    hidden = layer.synchronized or isinstance(layer.activation, keras.Layer)
+    return () if hidden else _SETTINGS(layer)
 
 
 @keras.saving.register_keras_serializable("keras_norm")
@@ -243,9 +255,9 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if type(self).call is MovingStatsNormalization.call:
-            keywords = backends.current().direct_arguments(self, args, kwargs)
-            if keywords is not None:
-                return self.call(*args, **keywords)
+            y = backends.current().call_directly(self, _settings_of, args, kwargs)
+            if y is not None:
+                return y
         return super().__call__(*args, **kwargs)
 
     def call(

@@ -233,3 +233,30 @@ def test_later_calls_still_get_all_that_keras_does_around_a_call():
     layer.activity_regularizer = keras.regularizers.L1(1.0)
     y = layer(x)
     assert len(layer.losses) == 1 and layer.losses[0] >= y.abs().sum(1).mean() * 0.999
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer, "momentum", 0.5),
+        lambda layer: setattr(layer, "epsilon", 1.0),
+        lambda layer: setattr(layer, "activation", keras.activations.tanh),
+        lambda layer: setattr(layer, "trainable", False),
+        lambda layer: setattr(layer, "virtual_batch_size", 100),
+        lambda layer: setattr(layer, "dtype_policy", "mixed_bfloat16"),
+        lambda layer: layer.gamma.assign(np.arange(30)),
+        lambda layer: layer.half(),
+    ],
+)
+def test_a_repeated_call_notices_what_changed(change):
+    results = []
+    for call in (lambda layer, *a, **k: layer(*a, **k), keras.Layer.__call__):
+        layer, x, r = MovingStatsNormalization(activation="relu"), leaf(X[0]), leaf(X[1])
+        for _ in range(3):
+            call(layer, x, training=True, residual=r)
+        change(layer)
+        ys = [call(layer, x, training=True, residual=r), call(layer, x, training=True, residual=x)]
+        ys += [call(layer, r, training=True, residual=x), call(layer, x), call(layer, r[:5])]
+        sum(y.sum() for y in ys).backward()
+        results.append([array(t) for t in (*ys, x.grad, r.grad, *layer.variables)])
+    np.testing.assert_equal(*results)

@@ -40,7 +40,11 @@ def _why_no_operation() -> str | None:
 
 def connect() -> str | None:
     if compat.under_xla():
-        return None if _xla_target() else "under XLA only, as this TensorFlow's takes no foreign functions"
+        return (
+            None
+            if _xla_target()
+            else "under XLA only, as this TensorFlow's takes no foreign functions"
+        )
     return _why_no_operation()
 
 

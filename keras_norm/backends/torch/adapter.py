@@ -13,7 +13,7 @@ from torch import Tensor
 from keras_norm.arguments import Synchronized
 from keras_norm.backends import keras_compat, select
 from keras_norm.backends.base import Backend, Replicas, request_for
-from keras_norm.backends.torch import autograd, compat, direct_calls, execution, native, operators
+from keras_norm.backends.torch import compat, direct_calls, execution, operators
 from keras_norm.maths import Tensors, moving_average
 from keras_norm.maths.operations import PER_FEATURE, Operation, Step, for_export
 from keras_norm.maths.statistics import Statistics
@@ -62,14 +62,8 @@ def _run_transformed(step: Step, inputs: Tensors, implementation: str) -> list[T
 
 
 def _run_eagerly(step: Step, inputs: Tensors, state: Tensors, implementation: str) -> Any:
-    tensors, moving = list(inputs.values()), list(state.values())
-    plan = execution.plan(step, tensors + moving, implementation)
-    if plan.implementation == "native":
-        return list(native.run(step, inputs, state).values())
-    if plan.implementation != "portable" and plan.kept and torch.is_grad_enabled():
-        results = autograd.record((plan, moving), *tensors)
-        return results if step.rate is None else (results,)
-    return plan.execute(tensors + moving)
+    arguments = [*inputs.values(), *state.values()]
+    return direct_calls.run_plan(execution.plan(step, arguments, implementation), arguments)
 
 
 class _SumOverReplicas(torch.autograd.Function):
@@ -87,7 +81,7 @@ class _SumOverReplicas(torch.autograd.Function):
 
 class Adapter(Backend):
     values = staticmethod(direct_calls.values)  # type: ignore[assignment]
-    direct_arguments = staticmethod(direct_calls.arguments)  # type: ignore[assignment]
+    call_directly = staticmethod(direct_calls.call)  # type: ignore[assignment]
 
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         step, inputs = Step(operation, tuple(inputs)), _on_one_device(inputs)

@@ -33,6 +33,13 @@ def has_dispatch_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
+def is_watched() -> bool:
+    """Whether a trace, a transformation, a dispatch mode or a recomputation is under way."""
+    return bool(
+        torch._C._is_tracing() or is_differentiated() or has_dispatch_mode() or is_recomputing()
+    )
+
+
 def is_hooked(module: torch.nn.Module) -> bool:
     """Whether calling the module involves more than its `forward`."""
     return bool(
