@@ -136,6 +136,16 @@ def _by_formula(*arguments: Tensor, step: Step, **_: str) -> list[Tensor]:
     return step.by_formula(*arguments)
 
 
+def _as_one_loop(*arguments: Tensor, step: Step) -> list[Tensor]:
+    """Ends in an operation that changes nothing, and that XLA's CPU library lacks.
+
+    That library would otherwise take a chain that ends in a sum, and run it an operation at a time.
+    """
+    (y,) = step.by_formula(*arguments)
+    bits = jax.numpy.finfo(y.dtype)
+    return [jax.lax.reduce_precision(y, bits.nexp, bits.nmant)]
+
+
 def _lower(context: Any, *arguments: Any, step: Step, implementation: str) -> Any:
     if isinstance(step, _Tangent):
         return mlir.lower_fun(_by_formula)(context, *arguments, step=step)
@@ -148,7 +158,11 @@ def _lower(context: Any, *arguments: Any, step: Step, implementation: str) -> An
     request = request_for(
         step, context.avals_in, device=device, compiled=True, why_no_kernel=reason, connect=_connect
     )
-    function = _by_kernel if select.choose(implementation, request) == "numba" else _by_formula
+    function: Callable[..., Any] = _by_formula
+    if select.choose(implementation, request) == "numba":
+        function = _by_kernel
+    elif step.operation.elementwise and not (step.is_backward or reason) and device == "cpu":
+        function = _as_one_loop
     return mlir.lower_fun(function)(context, *arguments, step=step)
 
 
