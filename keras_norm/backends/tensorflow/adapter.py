@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import keras
+import ml_dtypes
 import tensorflow as tf
 
 from keras_norm.arguments import Synchronized
@@ -97,6 +98,16 @@ def _updated(names: tuple[str, ...], *tensors: Tensor) -> Tensors:
     return moving_average.updated(statistics, dict(zip(names, rest, strict=True)), rule)
 
 
+def _as_one_loop(y: Tensor) -> Tensor:
+    """Keeps XLA's CPU library from running the chain that ends here an operation at a time."""
+    bits = ml_dtypes.finfo(y.dtype.as_numpy_dtype)
+
+    def unchanged(y: Tensor) -> Any:
+        return [compat.xla.reduce_precision(y, bits.nexp, bits.nmant)], lambda dy: dy
+
+    return compat.custom_gradient(unchanged, y)[0]
+
+
 class Adapter(Backend):
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         inputs = {name: tf.convert_to_tensor(tensor) for name, tensor in inputs.items()}
@@ -125,6 +136,8 @@ class Adapter(Backend):
         else:
             with compat.stop_recording():
                 results = execute(step, tensors)
+        if request.compiled and operation.elementwise and not (exportable or forward_mode):
+            results = [_as_one_loop(results[0])]
         return dict(zip(operation.results, results, strict=True))
 
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
