@@ -15,11 +15,12 @@ from keras_norm import axes, backends
 from keras_norm.fisher.sites import weights_of
 from keras_norm.layers import ScaleShift
 from keras_norm.maths import Tensor, dtype_of, working_dtype
+from keras_norm.models import compat
 from keras_norm.models.calls import bind, intercept, replaced
-from keras_norm.models.layers import NORMS, activation_of, is_frozen, reduced_axes
+from keras_norm.models.compat import reduced_axes
+from keras_norm.models.layers import NORMS, activation_of, is_frozen
 from keras_norm.ops import scale_shift, tensors
 from keras_norm.port.layers import BatchStatisticsNormalization
-from keras_norm.stack import is_within
 
 Probes = dict[str, Tensor]
 LayerCall = Callable[..., Tensor]
@@ -120,9 +121,7 @@ def _random_call(layer: keras.Layer, call: LayerCall, *args: Any, **kwargs: Any)
 
 def _check_recorded(layer: keras.Layer) -> None:
     """`tf.recompute_grad` would give the probes zero gradients. Only its frame gives it away."""
-    if keras.backend.backend() == "tensorflow" and is_within(
-        lambda frame: frame.f_code.co_qualname.startswith("recompute_grad.")
-    ):
+    if compat.in_tensorflow_remat():
         raise ValueError(
             f"Layer '{layer.name}' runs inside `keras.remat`, where TensorFlow hides gradients. "
             "Use `keras.RematScope` instead, or leave the layer out with `layers`."

@@ -7,6 +7,7 @@ import keras
 from keras import losses
 
 from keras_norm import arguments
+from keras_norm.models import compat
 
 _KINDS = {
     "categorical": (losses.CategoricalCrossentropy, losses.categorical_crossentropy),
@@ -55,7 +56,7 @@ def read(model: keras.Layer, loss: Any, loss_weights: Any) -> Any:
         loss = getattr(model, "loss", None)
         if loss is not None and loss_weights is None:
             # `get_compile_config` would fail on any optimizer or metric that cannot be serialized.
-            loss_weights = model._compile_loss._user_loss_weights
+            loss_weights = compat.compiled_loss_weights(model)
     if all(leaf is None for leaf in keras.tree.flatten(loss)):
         raise arguments.invalid("loss", loss, f"given if the model has none compiled: {_CHOICES}")
     if isinstance(loss, dict) and isinstance(loss_weights, dict):

@@ -10,7 +10,7 @@ import keras
 
 from keras_norm.backends.keras_compat import mask_of
 from keras_norm.maths import Tensor
-from keras_norm.models.layers import reduced_axes
+from keras_norm.models.compat import reduced_axes
 from keras_norm.ops import tensors
 
 

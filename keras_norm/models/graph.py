@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_norm.models import compat
 from keras_norm.models.calls import bind
 from keras_norm.models.layers import overrides
 
@@ -15,7 +16,7 @@ _STEPS = ("train_step", "test_step", "predict_step", "compute_loss")
 def function_of(model: keras.Operation) -> Any:
     """The graph of a Functional or Sequential model. None for any other layer."""
     if isinstance(model, keras.Sequential):
-        return model._functional
+        return compat.functional_of(model)
     return model if isinstance(model, keras.Function) else None
 
 
@@ -95,7 +96,7 @@ class Graph:
         self.outputs = set(map(id, self.function.outputs))
         self.readers = Counter(self.outputs)
         self.consumers: dict[int, list[Call]] = defaultdict(list)
-        for _, nodes in sorted(self.function._nodes_by_depth.items(), reverse=True):
+        for _, nodes in sorted(compat.nodes_by_depth(self.function).items(), reverse=True):
             for node in nodes:
                 if not node.is_input:
                     given = node.arguments

@@ -11,6 +11,7 @@ from keras import ops
 from keras_norm import arguments
 from keras_norm.layers import BatchNormalization, MovingStatsNormalization
 from keras_norm.layers.warmup import Warmup
+from keras_norm.models import compat
 
 NORMS = (keras.layers.BatchNormalization, MovingStatsNormalization, BatchNormalization)
 STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
@@ -33,7 +34,7 @@ def layer_paths(model: keras.Layer) -> dict[keras.Layer, str]:
     paths = {model: model.name}
 
     def visit(parent: keras.Layer, prefix: str) -> None:
-        for layer in parent._layers:
+        for layer in compat.sublayers(parent):
             if layer not in paths and not isinstance(layer, Warmup):
                 paths[layer] = prefix + layer.name
                 visit(layer, f"{paths[layer]}/")
@@ -111,10 +112,6 @@ def policy_of(layer: keras.Layer) -> keras.DTypePolicy:
     if isinstance(policy, keras.dtype_policies.DTypePolicyMap):
         return policy[layer.path] if layer.path else policy.default_policy
     return policy
-
-
-def reduced_axes(norm: keras.Layer) -> tuple[int, ...]:
-    return tuple(norm._reduction_axes)
 
 
 def wide(tensor: Any) -> np.ndarray:

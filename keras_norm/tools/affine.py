@@ -7,8 +7,9 @@ import numpy as np
 
 from keras_norm import axes
 from keras_norm.layers import ScaleShift
+from keras_norm.models.compat import reduced_axes
 from keras_norm.models.graph import Call
-from keras_norm.models.layers import policy_of, reduced_axes, wide
+from keras_norm.models.layers import policy_of, wide
 
 # Multiplying before centring loses as many bits as the mean has beyond the output. These limits
 # keep the loss under 2e-5 of the output in float32, and within two bits in 16.

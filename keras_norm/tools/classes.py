@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from keras_norm.models import compat
 from keras_norm.models.layers import STEP_FUNCTIONS, layer_paths, overrides
 from keras_norm.tools.cloning import Cloner
 
@@ -44,7 +45,7 @@ def has_second_view(model: keras.Model) -> bool:
     """Whether a layer outside the graph, such as a feature extractor, holds a layer of it."""
     in_graph = set(model.layers)
     inside = {part for layer in in_graph for part in layer_paths(layer) if part.weights}
-    outside = (layer for layer in model._layers if layer not in in_graph)
+    outside = (layer for layer in compat.sublayers(model) if layer not in in_graph)
     return any(not inside.isdisjoint(layer_paths(layer)) for layer in outside)
 
 

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_norm.models import compat
 from keras_norm.models.layers import layer_paths, policy_of, user_classes
 
 _PLAIN = (numbers.Number, str, np.ndarray, np.generic, type(None))
@@ -84,9 +85,9 @@ def _pairs(layer: keras.Layer, twin: keras.Layer) -> Iterator[tuple[keras.Layer,
     if layer.built and not twin.built:
         twin.build_from_config(layer.get_build_config())
     yield layer, twin
-    if list(map(type, layer._layers)) != list(map(type, twin._layers)):
+    if list(map(type, compat.sublayers(layer))) != list(map(type, compat.sublayers(twin))):
         raise CopyError(layer, "its configuration gives other layers inside it")
-    for parts in zip(layer._layers, twin._layers, strict=True):
+    for parts in zip(compat.sublayers(layer), compat.sublayers(twin), strict=True):
         yield from _pairs(*parts)
 
 

@@ -8,7 +8,7 @@ import keras
 from keras_norm.layers import swapping
 from keras_norm.layers.pass_through import PassThrough
 from keras_norm.maths.activations import Activation
-from keras_norm.models import editing
+from keras_norm.models import compat, editing
 from keras_norm.models.editing import Editor
 from keras_norm.models.graph import Call, Graph, why_no_graph
 from keras_norm.models.layers import activation_of, layer_paths, policy_of, user_classes
@@ -26,7 +26,9 @@ def all_layers(models: Iterable[keras.Layer]) -> dict[keras.Layer, str]:
 
 def called_from_code(layers: Iterable[keras.Layer]) -> dict[keras.Layer, keras.Layer]:
     """The layers that are held by one of `layers` that has no graph, and their holders."""
-    return {part: layer for layer in layers if why_no_graph(layer) for part in layer._layers}
+    return {
+        part: layer for layer in layers if why_no_graph(layer) for part in compat.sublayers(layer)
+    }
 
 
 def _tensors(value: Any) -> Iterator[keras.KerasTensor]:
@@ -139,7 +141,7 @@ def _try_adds(editor: Editor, pairs: dict[Call, tuple[Call, keras.KerasTensor]])
         editing.set_arguments(call.node, *call.args, **call.kwargs | {"residual": residual})
         editing.set_arguments(add.node, call.outputs[0])
     functions = {use.graph.function for call in pairs for use in editor.calls_of[call.operation]}
-    fresh = {f: keras.Function(f._inputs_struct, f._outputs_struct, name="f") for f in functions}
+    fresh = {f: compat.retraced(f) for f in functions}
     if all(_order(old) == _order(new) for old, new in fresh.items()):
         return True
     for call, (add, _) in pairs.items():
@@ -158,7 +160,7 @@ def _fuse_adds(editor: Editor, norms: Collection[keras.Layer]) -> None:
             add = followers.of(calls[0])
             if add is None or not all(map(followers.of, calls)):
                 continue
-            once = len(norm._inbound_nodes) == len(add.operation._inbound_nodes) == 1
+            once = len(compat.nodes_of(norm)) == len(compat.nodes_of(add.operation)) == 1
             residual = _residual(calls[0], add)
             if once and residual is not None and calls[0].arguments.get("residual") is None:
                 pairs[add.operation] = calls[0], add, residual
@@ -168,7 +170,7 @@ def _fuse_adds(editor: Editor, norms: Collection[keras.Layer]) -> None:
     early = {
         call: (add, residual)
         for call, (add, residual) in candidates.items()
-        if runs[residual._keras_history.operation] <= runs[call.input._keras_history.operation]
+        if runs[compat.origin(residual).operation] <= runs[compat.origin(call.input).operation]
     }
     for attempt in (candidates, early):
         if attempt and _try_adds(editor, attempt):
@@ -200,7 +202,7 @@ def _fuse_activations(editor: Editor, norms: Collection[keras.Layer], has_masks:
         swapping.to_ours(norm, activation=_as_argument(activation, norm))
         dtypes |= {call.operation: norm.compute_dtype for call in calls}
     for operation, dtype in dtypes.items():
-        for node in operation._inbound_nodes:
+        for node in compat.nodes_of(operation):
             editing.set_arguments(node, node.input_tensors[0])
         editor.replace(operation, _pass_through(operation, dtype))
     if found:

@@ -6,12 +6,14 @@ from collections.abc import Collection
 import keras
 
 from keras_norm import axes
-from keras_norm.models.layers import overrides, reduced_axes
+from keras_norm.models import compat
+from keras_norm.models.compat import reduced_axes
+from keras_norm.models.layers import overrides
 
 
 def is_given(layer: keras.Layer) -> bool:
     """Whether a call of `layer` in a graph has a `mask` argument."""
-    return any(node.arguments.kwargs.get("mask") is not None for node in layer._inbound_nodes)
+    return any(node.arguments.kwargs.get("mask") is not None for node in compat.nodes_of(layer))
 
 
 def may_hide_non_finite_values(layers: Collection[keras.Layer]) -> bool:

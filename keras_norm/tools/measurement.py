@@ -11,9 +11,10 @@ from keras import ops
 
 from keras_norm import backends
 from keras_norm.maths import Tensor
-from keras_norm.models import prediction
+from keras_norm.models import compat, prediction
 from keras_norm.models.calls import bind, intercept, norm_mask, replaced
-from keras_norm.models.layers import layer_paths, reduced_axes
+from keras_norm.models.compat import reduced_axes
+from keras_norm.models.layers import layer_paths
 from keras_norm.ops.replicas import unreplicated
 from keras_norm.tools import moments
 from keras_norm.tools.moments import Moments
@@ -62,7 +63,10 @@ def watch(plan: Pass, run: Callable[[], object]) -> Measured:
             raise Finished
         given = bind(call, args, kwargs)
         if plan.batch_statistics:  # Also for a frozen layer.
-            with replaced(norm, "_trainable", True), replaced(norm, "freeze_statistics", False):
+            with (
+                replaced(norm, compat.TRAINABLE_FLAG, True),
+                replaced(norm, "freeze_statistics", False),
+            ):
                 outputs = call(**given | {"training": True})
         else:
             outputs = given["inputs"] if plan.skip_calls else call(**given)

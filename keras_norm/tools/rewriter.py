@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import tree
 
+from keras_norm.models import compat
 from keras_norm.models.graph import Call, Graph, obstacle, why_no_graph
 from keras_norm.models.layers import check_model, layer_paths
 from keras_norm.tools import classes, modes
@@ -155,7 +156,7 @@ class Rewriter:
         old = graph.model
         inputs = {}
         for tensor in graph.function.inputs:
-            layer = tensor._keras_history.operation
+            layer = compat.origin(tensor).operation
             shape = self.input_shapes.get(id(tensor), tensor.shape)
             config = layer.get_config() | {"batch_shape": shape}
             inputs[id(tensor)] = keras.layers.InputLayer.from_config(config).output
@@ -164,8 +165,7 @@ class Rewriter:
             model = keras.Sequential([*inputs.values(), *layers], name=old.name)
         else:
             model = keras.Model(*self._replay(graph, inputs), name=old.name)
-        model._trainable = old.trainable  # The property would overwrite every layer's flag.
-        model._dtype_policy = self._clone(old.dtype_policy)
+        compat.set_own_flags(model, old.trainable, self._clone(old.dtype_policy))
         model.activity_regularizer = old.activity_regularizer
         return model
 
@@ -197,6 +197,6 @@ class Rewriter:
     def _named(self, call: Call, result: keras.KerasTensor) -> keras.KerasTensor:
         """Losses and metrics find an output by its layer's name, so that name must survive."""
         old = call.operation
-        if result._keras_history.operation.name == old.name or len(self.calls_of[old]) > 1:
+        if compat.origin(result).operation.name == old.name or len(self.calls_of[old]) > 1:
             return result
         return keras.layers.Identity(name=old.name, dtype=result.dtype)(result)

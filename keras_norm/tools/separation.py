@@ -8,7 +8,7 @@ import keras
 
 from keras_norm.layers import MovingStatsNormalization, swapping
 from keras_norm.layers.pass_through import PassThrough
-from keras_norm.models import editing
+from keras_norm.models import compat, editing
 from keras_norm.models.calls import bind
 from keras_norm.models.editing import Editor
 from keras_norm.models.graph import Call, function_of, why_no_graph
@@ -22,7 +22,7 @@ def _arguments(node: Any) -> dict[str, Any]:
 
 
 def _residuals(norm: keras.Layer) -> dict[Any, keras.KerasTensor]:
-    given = {node: _arguments(node).get("residual") for node in norm._inbound_nodes}
+    given = {node: _arguments(node).get("residual") for node in compat.nodes_of(norm)}
     return {node: residual for node, residual in given.items() if residual is not None}
 
 
@@ -30,7 +30,7 @@ def is_fused(layer: keras.Layer) -> bool:
     """Whether `separate` would change `layer` or one of its calls in a graph."""
     if not isinstance(layer, MovingStatsNormalization):
         return isinstance(layer, PassThrough)
-    has_keyword = any("residual" in _arguments(node) for node in layer._inbound_nodes)
+    has_keyword = any("residual" in _arguments(node) for node in compat.nodes_of(layer))
     return has_keyword or activation_of(layer) is not None
 
 
@@ -40,7 +40,7 @@ def _given_a_residual(model: keras.Layer, norms: Collection[keras.Layer]) -> set
     with contextlib.suppress(Exception):
         if (function := function_of(model)) is not None:
             return modes.given("residual", norms, model, function.input)
-        shapes = model._build_shapes_dict.values()
+        shapes = compat.build_shapes(model)
         inputs = (keras.tree.map_shape_structure(keras.KerasTensor, shape) for shape in shapes)
         return modes.given("residual", norms, model, *inputs)
     return set()
@@ -81,7 +81,7 @@ def _append(editor: Editor, norm: keras.Layer, layer: keras.Layer, operands: dic
     """Put `layer` behind `norm`. As the last, it takes the regularizer and an output's name."""
     layer.name = editor.unused_name(f"{norm.name}_{layer.name}")
     outputs = (call.outputs[0] for call in editor.calls_of[norm] if call.is_output)
-    if any(tensor._keras_history.operation is norm for tensor in outputs):
+    if any(compat.origin(tensor).operation is norm for tensor in outputs):
         layer.name, norm.name = norm.name, editor.unused_name(f"{norm.name}_norm")
     layer.activity_regularizer, norm.activity_regularizer = norm.activity_regularizer, None
     editor.append(norm, layer, operands)
@@ -103,14 +103,14 @@ def _separate_activations(editor: Editor, norms: Iterable[keras.Layer]) -> None:
             if not isinstance(activation, keras.Layer):
                 options = {"dtype": policy_of(norm), "trainable": norm.trainable}
                 activation = keras.layers.Activation(activation, name="activation", **options)
-            _append(editor, norm, activation, dict.fromkeys(norm._inbound_nodes))
+            _append(editor, norm, activation, dict.fromkeys(compat.nodes_of(norm)))
 
 
 def _separate_adds(editor: Editor, norms: Iterable[keras.Layer]) -> None:
     followers = fusion.Followers(editor)
     for norm in norms:
         residuals = _residuals(norm)
-        for node in norm._inbound_nodes:
+        for node in compat.nodes_of(norm):
             given = _arguments(node)
             inputs = given.pop("inputs")
             if given.get("mask") is None and given.get("inputs_mask") is not None:
@@ -123,14 +123,14 @@ def _separate_adds(editor: Editor, norms: Iterable[keras.Layer]) -> None:
         following: set[Any] = {None if reader is None else reader.operation for reader in readers}
         after = following.pop()
         is_add = not following and fusion.stands_for_add(after)
-        if not is_add or len(after._inbound_nodes) != len(residuals):
+        if not is_add or len(compat.nodes_of(after)) != len(residuals):
             add = keras.layers.Add(name="add", dtype=policy_of(norm), trainable=norm.trainable)
             _append(editor, norm, add, residuals)
             continue
         add = _replaced(after)
-        for node in after._inbound_nodes:
+        for node in compat.nodes_of(after):
             (result,) = node.input_tensors
-            operands = [result, residuals[norm._inbound_nodes[result._keras_history.node_index]]]
+            operands = [result, residuals[compat.nodes_of(norm)[compat.origin(result).node_index]]]
             operands = operands[::-1] if after.residual_first else operands
             editing.set_arguments(node, *([operands] if isinstance(add, keras.Layer) else operands))
         editor.replace(after, add)
@@ -143,6 +143,6 @@ def separate(editor: Editor, norms: Iterable[keras.Layer], layers: Iterable[kera
     editor.commit()
     _separate_adds(editor, norms)
     for layer in layers:
-        if isinstance(layer, PassThrough) and layer._inbound_nodes:
+        if isinstance(layer, PassThrough) and compat.nodes_of(layer):
             editor.replace(layer, keras.layers.Identity(name=layer.name, dtype=layer.dtype_policy))
     editor.commit()

@@ -11,7 +11,7 @@ import keras
 from keras import tree
 
 from keras_norm.maths import Tensor
-from keras_norm.models import prediction
+from keras_norm.models import compat, prediction
 from keras_norm.models.calls import replaced
 from keras_norm.models.graph import Call, Graph
 from keras_norm.models.layers import layer_paths, overrides
@@ -23,7 +23,7 @@ BATCH = 0
 
 def has_graph(model: keras.Operation) -> bool:
     """Whether calling `model` only runs its graph."""
-    function = model._functional if isinstance(model, keras.Sequential) else model
+    function = compat.functional_of(model) if isinstance(model, keras.Sequential) else model
     is_model = isinstance(model, keras.Layer) and isinstance(function, keras.Function)
     return is_model and not overrides(model, "call", "__call__", "compute_mask")
 
@@ -62,7 +62,7 @@ class Step:
         if self.enters is None:
             return dict(zip(self.writes, tree.flatten(self._call(read)), strict=True))
         try:
-            with replaced(self.enters, "_run_through_graph", stop):
+            with replaced(self.enters, compat.RUN_GRAPH, stop):
                 self._call(read)
         except Finished as finished:
             return dict(zip(self.writes, tree.flatten(finished.args[0]), strict=True))

@@ -2,6 +2,7 @@
 
 import keras
 
+from keras_norm.backends import keras_compat
 from keras_norm.layers import MovingStatsNormalization
 from keras_norm.models.graph import Call
 from keras_norm.models.layers import NORMS, activation_of
@@ -40,7 +41,7 @@ def _fusable_relus(rewriter: Rewriter) -> dict[Call, Call]:
 
 def _takes_mask(call: Call) -> bool:
     mask = call.arguments.get("mask")
-    mask = getattr(call.input, "_keras_mask", None) if mask is None else mask
+    mask = keras_compat.mask_of(call.input) if mask is None else mask
     return mask is None or not masks.is_ambiguous_for(call.operation)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from keras_norm.backends import keras_compat
+from keras_norm.models import compat as structure
 from tests.support import array, on_cpu
 
 
@@ -30,6 +31,26 @@ def test_keras():
     masked = keras.layers.Masking()(np.array([[[0.0], [1.0]]]))
     assert array(keras_compat.mask_of(masked)).tolist() == [[0, 1]]
     assert keras_compat.mask_of(masked * 2) is None
+
+
+def test_the_structure_of_a_keras_model():
+    norm, x = keras.layers.BatchNormalization(1), keras.Input((2, 3))
+    y = norm(norm(x))
+    model, stack = keras.Model(x, y), keras.Sequential([keras.Input((2,)), keras.layers.ReLU()])
+    assert structure.sublayers(model)[-1] is norm
+    assert (structure.origin(y).operation, structure.origin(y).node_index) == (norm, 1)
+    assert structure.nodes_by_depth(model)[0] == structure.nodes_of(norm)[1:]
+    assert structure.retraced(model).operations == model.operations
+    assert structure.functional_of(stack).outputs == stack.outputs
+    assert list(structure.build_shapes(norm)) == [(None, 2, 3)]
+    assert structure.reduced_axes(norm) == (0, 2)
+    model.compile(loss="mse", loss_weights=[0.5])
+    assert structure.compiled_loss_weights(model) == [0.5]
+    structure.set_own_flags(model, False, keras.DTypePolicy("float16"))
+    assert (model.trainable, model.compute_dtype, norm.trainable) == (False, "float16", True)
+    assert vars(model)[structure.TRAINABLE_FLAG] is False
+    assert callable(getattr(model, structure.RUN_GRAPH))
+    assert not structure.in_tensorflow_remat()
 
 
 @pytest.mark.backends("jax")

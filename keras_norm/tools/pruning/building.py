@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_norm.models import compat
 from keras_norm.models.layers import activation_of
 from keras_norm.tools import copying
 from keras_norm.tools.pruning.channels import Change
@@ -41,7 +42,7 @@ def _fill(layer: keras.Layer, twin: keras.Layer, change: Change, kept: np.ndarra
     activation = activation_of(twin)
     if isinstance(activation, keras.Layer):
         if not activation.built:
-            activation.build(twin._inbound_nodes[0].outputs[0].shape)
+            activation.build(compat.nodes_of(twin)[0].outputs[0].shape)
         _restore_initializers(layer.activation, activation)
     _restore_initializers(layer, twin)
     whole = change.weights(kept)

@@ -6,7 +6,9 @@ import numpy as np
 from keras_norm import axes
 from keras_norm.layers import ScaleShift
 from keras_norm.layers.warmup import Warmup
-from keras_norm.models.layers import activation_of, reduced_axes, wide
+from keras_norm.models import compat
+from keras_norm.models.compat import reduced_axes
+from keras_norm.models.layers import activation_of, wide
 from keras_norm.tools.pruning import values
 from keras_norm.tools.pruning.channels import Flow, NotFollowed, Registry, Visit
 from keras_norm.tools.pruning.elementwise import activate, broadcast, is_array, per_channel
@@ -35,7 +37,7 @@ def _cut(registry: Registry, norm: keras.Layer, ids: np.ndarray) -> None:
     for weight in norm.weights:
         if tuple(weight.shape) == ids.shape and not any(weight is other for other in others):
             cuts[id(weight), 0] = ids
-    for layer in norm._layers:
+    for layer in compat.sublayers(norm):
         if isinstance(layer, Warmup):  # The means, the variances, and a rate that always stays.
             cuts[id(layer.last_written), 0] = np.concatenate([ids, ids, registry.new(-1, 1).ids])
 
