@@ -26,7 +26,7 @@ def parse(name: str, value: Any) -> int | Axes:
     """An axis argument as Python's int or tuple of ints."""
     plain = unwrap(value)
     if is_integer(plain):
-        return int(plain)
+        return -1 if plain is LAST else int(plain)
     if isinstance(plain, (list, tuple, range)):
         axes = tuple(unwrap(axis) for axis in plain)
         if all(is_integer(axis) for axis in axes):

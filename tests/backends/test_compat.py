@@ -151,8 +151,10 @@ def test_pytorch():
     assert seen == [(True, False), (True, False), (False, False), (False, True)]
     with FlopCounterMode(display=False):
         assert compat.has_dispatch_mode() and compat.is_watched()
-    torch.jit.trace(lambda x: seen.append(compat.is_watched()) or x, x, check_trace=False)
-    assert seen[-1] and not compat.is_watched()
+    if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has no TorchScript.
+        torch.jit.trace(lambda x: seen.append(compat.is_watched()) or x, x, check_trace=False)
+        assert seen[-1]
+    assert not compat.is_watched()
     assert not compat.has_dispatch_mode()
 
     others = [torch._neg_view(x), torch._efficientzerotensor(2), torch._to_functional_tensor(x)]

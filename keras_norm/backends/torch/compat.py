@@ -103,7 +103,7 @@ def constants(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray] | None:
     if not all(map(is_plain, tensors.values())):
         return None
     with _disable_current_modes(), torch._C.DisableTorchFunction(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        warnings.filterwarnings("ignore", "Converting a tensor")
         return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
 
 
