@@ -132,6 +132,9 @@ class Adapter(Backend):
             size, distributed.get_rank(group), lambda t: _SumOverReplicas.apply(t, group)
         )
 
+    def filled(self, like: Tensor, value: float, dtype: str) -> Tensor:
+        return torch.full_like(like, value, dtype=getattr(torch, dtype))
+
     def is_dense(self, x: Tensor) -> bool:
         return not isinstance(x, Tensor) or (x.layout == torch.strided and not x.is_nested)
 
