@@ -30,8 +30,10 @@ shapes = st.lists(lengths, min_size=1, max_size=5).filter(lambda s: np.prod(s, d
 
 
 def guarded(shape, dtype="float32"):
-    """An output of NaNs, and a check that nothing was written around it."""
-    memory = np.full(np.prod(shape, dtype=int) + 64, np.nan, dtype)
+    """An output of NaNs, aligned as the frameworks' are, and a check of the memory around it."""
+    size = np.prod(shape, dtype=int) + 64
+    memory = np.full(size + 32, np.nan, dtype)
+    memory = memory[-memory.ctypes.data % 64 // memory.itemsize :][:size]
     return memory[32:-32].reshape(shape), lambda: np.isnan(np.r_[memory[:32], memory[-32:]]).all()
 
 
@@ -139,6 +141,26 @@ def test_activations_and_the_residual(name, fixed, extras, rng):
         assert_gradients(found, dx=dx, dgamma=dgamma, dbeta=dbeta)
         if extras and name != "linear":
             assert_gradients(found, dresidual=dz)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reduced"),
+    [((3100, 512), (0,)), ((66001, 24), (0,)), ((100, 62, 256), (0, 2)), ((3, 33001, 17), (1,))],
+)
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_outputs_that_bypass_the_caches(shape, reduced, overwrite, rng):
+    """The last shape's second and third blocks start within a cache line."""
+    kept = tuple(n for axis, n in enumerate(shape) if axis not in reduced)
+    x, dy, residual, gamma, beta = normal(rng, shape, shape, shape, kept, kept)
+    z = reference.batch_norm(x, gamma, beta, reduced) + residual
+    dy[np.abs(z) < 1e-4] = 0
+    step = Step(BatchNorm(reduced, 1e-3, Activation("relu")), (*AFFINE, "residual"))
+
+    found = both_ways(step, 2, overwrite, x=x, dy=dy, gamma=gamma, beta=beta, residual=residual)
+
+    assert_close(found["y"], np.maximum(z, 0))
+    dx, dgamma, dbeta = reference.batch_norm_gradients(dy * (z > 0), x, gamma, beta, reduced)
+    assert_gradients(found, dx=dx, dgamma=dgamma, dbeta=dbeta, dresidual=dy * (z > 0))
 
 
 @pytest.mark.parametrize("name", FORMULAS)

@@ -19,7 +19,16 @@ from keras_norm.kernels.cpu.batch_norm.features import (
     table,
 )
 from keras_norm.kernels.cpu.batch_norm.plan import PLAN
-from keras_norm.kernels.cpu.runtime.emitting import Array, Fields, Variable, loop, when
+from keras_norm.kernels.cpu.runtime import compiler
+from keras_norm.kernels.cpu.runtime.emitting import (
+    Array,
+    Fields,
+    Variable,
+    finish_streaming,
+    loop,
+    when,
+)
+from keras_norm.kernels.cpu.runtime.native import CACHE_LINE
 from keras_norm.kernels.cpu.runtime.request import REQUEST, SETTINGS, Variant
 from keras_norm.kernels.cpu.runtime.vectors import FLOAT, WIDTH, Value, first_lanes, zeros
 
@@ -52,6 +61,13 @@ def _holder_of_dz(variant: Variant) -> str | None:
     return "dx" if exact and variant.activation in COSTLY and is_measured(variant) else None
 
 
+def _streamable(variant: Variant) -> list[str]:
+    """The outputs that may bypass the caches. Streaming has been measured only on x86."""
+    if variant.dtype != "float32" or not compiler.x86_has("sse2"):
+        return []
+    return ["y", "dresidual"] + ["dx"] * (_holder_of_dz(variant) != "dx")
+
+
 class _Prefetcher:
     """Goes through the coming rows in the order of memory, which is much quicker than down them."""
 
@@ -81,6 +97,12 @@ class _Pass:
             name: Array(getattr(request, name).data, "bool" if name == "mask" else variant.dtype)
             for name in ("x", "residual", "mask", "y", "dy", "dx", "dresidual")
         }
+        self.is_large, self.streams, self.prefetched = plan.streams > 0, {}, dict(self.tensors)
+        for name in _streamable(variant):
+            x, data = request.x.data, getattr(request, name).data
+            in_place = data.equals(x) | data.equals(request.dy.data)  # Then it is cached already.
+            self.streams[name] = self.is_large & (data % CACHE_LINE).equals(0) & ~in_place
+            self.prefetched[name] = Array(self.streams[name].choose(x, data))
 
     def _arithmetic(self, load: Callable[[str], Value], c: Vectors) -> _Work:
         """That of `maths.batch_norm`, on one vector with coefficients `c`."""
@@ -121,13 +143,16 @@ class _Pass:
 
         work = self._arithmetic(load, c)
         for name in dict.fromkeys([*touched, *work.outputs]):
-            self.tensors[name].prefetch(self.prefetcher.at.value)
+            self.prefetched[name].prefetch(self.prefetcher.at.value)
         self.prefetcher.at.value += WIDTH
         return work
 
     def _store(self, work: _Work, at: Value, lanes: Value | None = None) -> None:
         for name, vector in work.outputs.items():
-            self.tensors[name].store(at, vector, lanes)
+            if lanes is None and name in self.streams:
+                self.tensors[name].stream(at, vector, self.streams[name])
+            else:
+                self.tensors[name].store(at, vector, lanes)
 
     def _add(self, work: _Work, sums: dict[str, Variable], lanes: Value | None) -> None:
         if work.weight is not None and work.centred is not None:
@@ -226,3 +251,6 @@ def sweep(
             own.down_runs(first, stop, slots, totals, single=True)
         with when(own.run > WIDTH):
             own.down_runs(first, stop, slots, totals, single=False)
+    if own.streams:
+        with when(own.is_large):
+            finish_streaming()

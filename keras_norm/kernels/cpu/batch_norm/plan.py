@@ -32,6 +32,7 @@ _STRETCH = 1 << 10  # Contiguous elements that memory needs to reach its speed.
 _COLUMN_STEP = 8
 _ROWS_PER_TASK = 128  # Fewer would not repay the task's own row of sums.
 _MOST_TASKS_PER_THREAD = 8
+_STREAMED = 3 << 18  # Elements for each thread from which an output would not stay in the caches.
 
 PLAN = native.structure(
     request=ADDRESS,
@@ -51,6 +52,7 @@ PLAN = native.structure(
     part_threads=INTEGER,  # Threads that work together on one part.
     thread_tasks=INTEGER,  # Tasks for each of them in one pass: a power of two.
     step=INTEGER,  # Rows that the loops take together.
+    streams=INTEGER,  # Whether outputs are so large, and so aligned, that they bypass the caches.
     slot_features=ADDRESS,  # The feature of each slot in a band, or 0 if they are the same.
     stride=INTEGER,  # Between the rows of the tables of sums and coefficients.
     scratch=ADDRESS,
@@ -127,7 +129,7 @@ def _choose_rows(plan: Record) -> int:
 
 @subroutine
 def cut(plan: Record, threads: int, two_passes: bool) -> None:
-    """Fill in the fields from `rows_axis` to `step`, and `stride`."""
+    """Fill in the fields from `rows_axis` to `streams`, and `stride`."""
     unit = _choose_rows(plan)
     rows, groups = plan.rows * plan.members, plan.features // plan.group_features
     # One pass gains nothing from the cache, and columns are quickest in the order of memory.
@@ -149,3 +151,7 @@ def cut(plan: Record, threads: int, two_passes: bool) -> None:
         plan.thread_tasks *= 2
 
     plan.step = larger(1, smaller(128 // plan.run, 4)) if plan.run > 1 else _COLUMN_STEP
+    whole_lines = (plan.pitch if plan.run == 1 else plan.run) & (WIDTH - 1) == 0
+    plan.streams = whole_lines & (
+        groups * plan.members * plan.block >= _STREAMED * larger(threads, 2)
+    )

@@ -81,6 +81,11 @@ def when(condition: Value) -> contextlib.AbstractContextManager[None]:
     return builders[-1].if_then(condition.code)
 
 
+def finish_streaming() -> None:
+    """Make the stores of `Array.stream` visible to other threads. It needs an x86 processor."""
+    emit("x86.sse.sfence", ir.VoidType())
+
+
 def _to_bfloat16(vector: Value) -> Value:
     bits = vector.as_bits(_INT32)
     nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -128,6 +133,20 @@ class Array:
             builders[-1].store(*operands, align=1)
         else:
             emit("masked.store.{}.p0", ir.VoidType(), *operands, _INT32(1), lanes.code)
+
+    def stream(self, index: Operand, vector: Value, condition: Value) -> None:
+        """Store float32, and under the `condition` do so past the caches if it fills a cache line.
+
+        That saves reading the line first. Other threads see it only after `finish_streaming`.
+        """
+        pointer, builder = self._pointer(index, self._vector), builders[-1]
+        aligned = (Value(builder.ptrtoint(pointer, INDEX)) & (4 * WIDTH - 1)).equals(0)
+        with builder.if_else((condition & aligned).code) as (streamed, cached):
+            with streamed:
+                store = builder.store(vector.code, pointer, align=4 * WIDTH)
+                store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+            with cached:
+                self.store(index, vector)
 
     def prefetch(self, index: Value) -> None:
         """Start to bring a position into the cache. It may lie outside the array."""

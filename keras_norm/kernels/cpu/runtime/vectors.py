@@ -27,10 +27,12 @@ builders: list[ir.IRBuilder] = []
 
 def emit(intrinsic: str, result: ir.Type, *operands: ir.Value) -> Value:
     """Call an intrinsic of LLVM. Braces in its name stand for the type that it works on."""
-    kind = operands[0].type if isinstance(result, ir.VoidType) else result
-    vector = isinstance(kind, ir.VectorType)
-    suffix = f"v{kind.count}{kind.element.intrinsic_name}" if vector else kind.intrinsic_name
-    name, module = f"llvm.{intrinsic.format(suffix)}", builders[-1].module
+    if "{}" in intrinsic:
+        kind = operands[0].type if isinstance(result, ir.VoidType) else result
+        vector = isinstance(kind, ir.VectorType)
+        suffix = f"v{kind.count}{kind.element.intrinsic_name}" if vector else kind.intrinsic_name
+        intrinsic = intrinsic.format(suffix)
+    name, module = f"llvm.{intrinsic}", builders[-1].module
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     function = module.globals.get(name) or ir.Function(module, signature, name)
     return Value(builders[-1].call(function, operands))
