@@ -14,7 +14,7 @@ from keras_norm.arguments import Synchronized
 from keras_norm.backends import select
 from keras_norm.maths import Tensor, Tensors, dtype_of, moving_average
 from keras_norm.maths.operations import Operation, Step
-from keras_norm.maths.statistics import Statistics
+from keras_norm.maths.statistics import Statistics, unstack
 
 T = TypeVar("T")
 
@@ -75,10 +75,6 @@ class Backend:
         """
         return None
 
-    def updates_in_place(self, variable: Tensor) -> bool:
-        """Whether `run_and_update` can serve the call in hand, for a state like `variable`."""
-        return False
-
     def run_and_update(
         self,
         operation: Operation,
@@ -86,9 +82,11 @@ class Backend:
         implementation: str,
         rate: float,
         state: Tensors,
-    ) -> Tensor:
-        """The `y` of a `BatchNorm`, which also updates the layer's `state` in place."""
-        raise NotImplementedError
+    ) -> tuple[Tensor, Tensors]:
+        """The `y` of a `BatchNorm`, and the next `state` unless that was written in place."""
+        results = self.run(operation, inputs, implementation)
+        measured = unstack(results["statistics"])
+        return results["y"], self.updated(measured, state, moving_average.Rule(rate))
 
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
         """`moving_average.updated`, unless this call repeats an earlier one for its gradient."""

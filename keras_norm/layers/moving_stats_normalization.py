@@ -309,32 +309,35 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
 
     def _train(self, operands: Tensors, activation: Activation, dtype: str) -> Tensor:
         backend, variables, x = backends.current(), self._state(), operands["x"]
-        state = dict(zip(variables, backend.values(variables.values()), strict=True))
-        options = self._reduction_axes, self.epsilon, activation
+        values = backend.values(variables.values())
+        state = {name: tensors.cast(v, dtype) for name, v in zip(variables, values, strict=True)}
+        options, others = (
+            (self._reduction_axes, self.epsilon, activation),
+            replicas.find(self.synchronized, x),
+        )
         composite = self.renorm or self.virtual_batch_size or self.unbiased_moving_variance
         if (
-            not composite
+            not (composite or others)
             and self.averaged_batches is None
             and isinstance(self.momentum, float)
-            and backend.updates_in_place(state["moving_mean"])
-            and not (self.synchronized and replicas.find(self.synchronized, x))
-            and dtype_of(state["moving_mean"]) == dtype
+            and dtype_of(values[0]) == dtype
         ):
             operation, rate = BatchNorm(*options), 1 - self.momentum
-            return backend.run_and_update(operation, operands, self.implementation, rate, state)
-        y, measured = Training(
-            *options,
-            self.implementation,
-            self.virtual_batch_size,
-            self.synchronized,
-            self.unbiased_moving_variance,
-            self._renormalize if self.renorm else None,
-        )(operands)
-        if not self.synchronized and (others := replicas.find(False, x)):
-            measured = statistics.average(replicas.of_each(others, measured))
-        state = {name: tensors.cast(value, dtype) for name, value in state.items()}
-        rule = Rule(1.0 - self.momentum, 1.0 - self.renorm_momentum, self.epsilon)
-        for name, value in backend.updated(measured, state, rule).items():
+            y, state = backend.run_and_update(operation, operands, self.implementation, rate, state)
+        else:
+            y, measured = Training(
+                *options,
+                self.implementation,
+                self.virtual_batch_size,
+                self.synchronized,
+                self.unbiased_moving_variance,
+                self._renormalize if self.renorm else None,
+            )(operands)
+            if others and not self.synchronized:
+                measured = statistics.average(replicas.of_each(others, measured))
+            rule = Rule(1.0 - self.momentum, 1.0 - self.renorm_momentum, self.epsilon)
+            state = backend.updated(measured, state, rule)
+        for name, value in state.items():
             variables[name].assign(value)
         return y
 

@@ -10,6 +10,7 @@ An operation's fields are its static options. Its tensors travel in dicts, by th
 | `scale`, `shift` | Any that broadcasts to `x`, in the working dtype |
 | `mask` | Booleans of the rank of `x` that broadcast to it |
 | `dx`, `dgamma` and so on | The gradient of the tensor after the `d`, and like it |
+| `next_moving_mean` and so on | The tensor of `STATE` after an update, and like it |
 
 Where a framework or a kernel needs a list, a `Step` gives the order.
 """
@@ -21,12 +22,20 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from keras_norm.axes import Axes
-from keras_norm.maths import Tensor, Tensors, batch_norm, cross_map, scale_shift, statistics
+from keras_norm.maths import (
+    Tensor,
+    Tensors,
+    batch_norm,
+    cross_map,
+    moving_average,
+    scale_shift,
+    statistics,
+)
 from keras_norm.maths.activations import LINEAR, Activation
 
 PER_FEATURE = ("gamma", "beta", "mean", "variance")
 STATE = ("moving_mean", "moving_variance", "update_count", "last_written")
-"""The tensors that a step with a `rate` updates in place. The last two come with a warm-up."""
+"""The tensors that a step with a `rate` updates. The last two come with a warm-up."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +137,9 @@ class Step(NamedTuple):
     Attributes:
         inputs: The names of the operation's inputs that are present, `x` first.
         rate: If given, a forward `BatchNorm` also does what `moving_average.updated` does with
-            this rate, in place. Then `state` names the tensors of `STATE` that are present.
+            this rate. Then `state` names the tensors of `STATE` that are present.
+        returns_state: Whether the updated state is among the results. Otherwise it is written in
+            place.
     """
 
     operation: Operation
@@ -136,6 +147,7 @@ class Step(NamedTuple):
     is_backward: bool = False
     rate: float | None = None
     state: tuple[str, ...] = ()
+    returns_state: bool = False
 
     @property
     def differentiable(self) -> tuple[str, ...]:
@@ -155,7 +167,8 @@ class Step(NamedTuple):
         """The names of the new tensors that the step writes."""
         if self.is_backward:
             return tuple([f"d{name}" for name in self.differentiable])
-        return self.operation.results
+        state = self.state if self.returns_state else ()
+        return (*self.operation.results, *[f"next_{name}" for name in state])
 
     def backward(self) -> "Step":
         """The backward step. Without an activation it omits the residual, whose gradient is dy."""
@@ -164,16 +177,27 @@ class Step(NamedTuple):
         return Step(self.operation, inputs, is_backward=True)
 
     def by_formula(self, *arguments: Tensor) -> list[Tensor]:
-        """The results by the definition or the closed form. It takes no state."""
+        """The results by the definition or the closed form. It writes nothing in place."""
         formula = self.operation.backward if self.is_backward else self.operation.forward
-        results = formula(**dict(zip(self.arguments, arguments, strict=True)))
+        named = dict(zip(self.arguments, arguments, strict=True))
+        state = {name: named.pop(name) for name in self.state}
+        results = formula(**named)
+        if self.returns_state:
+            measured = statistics.unstack(results["statistics"])
+            state = moving_average.updated(measured, state, moving_average.Rule(self.rate))
+            results |= {f"next_{name}": tensor for name, tensor in state.items()}
         return [results[name] for name in self.results]
+
+    def next_state(self, results: Sequence[Tensor]) -> Tensors:
+        """The updated state among the `results` of a step that returns it, by its old names."""
+        return dict(zip(self.state, results[len(self.operation.results) :], strict=True))
 
     def result_specs(self, arguments: Mapping[str, Any], working_dtype: Any) -> list[TensorSpec]:
         """The shape and dtype of each result, given anything that has those of the arguments."""
 
         def spec(name: str) -> TensorSpec:
-            like = arguments[name[1:] if self.is_backward else "x"]
+            source = name[1:] if self.is_backward else name.partition("next_")[2] or "x"
+            like = arguments[source]
             if name != "statistics":
                 return TensorSpec(like.shape, like.dtype)
             reduced = self.operation.__dict__["reduced"]

@@ -107,15 +107,17 @@ def test_scale_and_shift(rng, entry):
 
 
 @pytest.mark.parametrize("warmup", [True, False])
-def test_moving_statistics(rng, entry, warmup):
+@pytest.mark.parametrize("in_a_step", [False, True])
+def test_moving_statistics(rng, entry, warmup, in_a_step):
     layer = MovingStatsNormalization(1, 0.9, warmup=warmup, implementation=entry)
-    expected = np.array([[0.0] * 6, [1.0] * 6])
+    model, expected = keras.Sequential([layer]), np.array([[0.0] * 6, [1.0] * 6])
+    model.compile("sgd", "mse", jit_compile=BACKEND == "jax")
     for step in range(5):
         if step == 3:  # That ends a warm-up.
             layer.moving_variance.assign(np.r_[array(layer.moving_variance)[:5], 7])
             expected[1, 5] = 7
         x = normal(rng, LAYOUTS["first"][0]) * 2 + step
-        layer(x, training=True)
+        model.train_on_batch(x, x) if in_a_step else layer(x, training=True)
         momentum = step / (step + 19) if warmup and step < 3 else 0.9
         expected += (1 - momentum) * (np.squeeze(reference.moments(x, (0, 2, 3))[:2]) - expected)
         assert_close(np.array(layer.get_weights()[2:]), expected)

@@ -52,6 +52,31 @@ def test_vmap(case):
     assert_close(dx, [case.gradient(DY, X), case.gradient(DY, 2 * DIRECTION)])
 
 
+def test_a_layers_traced_state_goes_through_each_transformation():
+    layer = MovingStatsNormalization(momentum=0.75, warmup=False)
+    layer.build(X.shape)
+    weights, state = [v.value for v in layer.trainable_variables], [X[0, 0], X[0, 1] ** 2]
+
+    def call(x, state):
+        return layer.stateless_call(weights, state, x, training=True)
+
+    def loss(x, state):
+        y, (mean, _) = call(x, state)
+        return (y * DY).sum() + mean.sum()
+
+    def moved(x):
+        moments = np.squeeze(reference.moments(x, (0, 1))[:2])
+        return 0.75 * np.float64(state) + 0.25 * moments
+
+    dx = reference.batch_norm_gradients(DY, X, *weights, (0, 1))[0]
+    assert_close(jax.jit(jax.grad(jax.checkpoint(loss)))(X, state), dx)
+    found, (dmean, _) = jax.jit(jax.grad(loss, (0, 1)))(X, state)
+    assert_close(found, dx)
+    assert_close(dmean, np.full(30, 0.75))
+    _, states = jax.jit(jax.vmap(call, (0, None)))(np.stack([X, DY]), state)
+    assert_close(np.stack(states, 1), [moved(X), moved(DY)])
+
+
 @each_case
 def test_checkpoint_inside_scan(case):
     def loss(xs):

@@ -304,9 +304,13 @@ def test_the_update_follows_its_definition(names, first_rate, event, when, rng):
         state["moving_variance"][18] += now == "assigned"
         rate, before = 0.2 if now == "new rate" else first_rate, copy.deepcopy(state)
         step = Step(BatchNorm((0,), 1e-3), (*AFFINE, "mask"), rate=rate, state=names)
+        tensors = {"x": x, "gamma": ones, "beta": ones, "mask": mask, **state}
 
-        found = results(step, x=x, gamma=ones, beta=ones, mask=mask, **state)
+        returned = results(step._replace(returns_state=True), **tensors)
+        np.testing.assert_equal(state, before)
+        found = results(step, **tensors)
 
+        np.testing.assert_equal({name: returned[f"next_{name}"] for name in names}, state)
         rule = moving_average.Rule(np.float32(rate))
         for name, value in moving_average.updated(
             unstack(found["statistics"]), before, rule
@@ -318,6 +322,7 @@ def test_the_update_follows_its_definition(names, first_rate, event, when, rng):
     "step",
     [
         Step(BatchNorm((0,), 1e-3), (*AFFINE, "residual", "mask"), rate=0.1, state=STATE),
+        Step(BatchNorm((0,), 1e-3), AFFINE, rate=0.1, state=STATE, returns_state=True),
         Step(Normalize((0,), 1e-3, Activation("relu")), (*FIXED, "residual"), True),
         Step(ScaleAndShift(False), ("x", "scale", "shift"), True),
         Step(CrossMapNorm((1,), (2, 2), 1, 0.75, 1), ("x",), True),
@@ -326,6 +331,7 @@ def test_the_update_follows_its_definition(names, first_rate, event, when, rng):
 def test_a_tensor_of_the_wrong_size_is_refused(step):
     special = {"mask": (8, 1), "statistics": (4, 3), "update_count": (), "last_written": (7,)}
     special |= {d + name: (8, 3) for name in ("x", "y", "residual") for d in ("", "d")}
+    special |= {"next_update_count": (), "next_last_written": (7,)}
     names = step.arguments + step.results
 
     def run(**wrong):

@@ -51,16 +51,35 @@ def _constants(inputs: Tensors) -> dict[str, np.ndarray] | None:
     return None if traced else {name: np.asarray(vector) for name, vector in vectors.items()}
 
 
+def _is_exported(x: Tensor) -> bool:
+    """Symbolic lengths come from an export, and jax2onnx knows only JAX's own primitives."""
+    return not all(isinstance(n, int) for n in x.shape) or compat.is_converting_to_onnx()
+
+
 class Adapter(Backend):
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         step, tensors = Step(operation, tuple(inputs)), list(inputs.values())
-        # Symbolic lengths come from an export, and jax2onnx knows only JAX's own primitives.
-        if not all(isinstance(n, int) for n in inputs["x"].shape) or compat.is_converting_to_onnx():
+        if _is_exported(inputs["x"]):
             select.choose(implementation, request_for(step, tensors, why_plain="it is exported"))
             results = for_export(step, _constants(inputs)).by_formula(*tensors)
         else:
             results = _run(step, implementation, *tensors)
         return dict(zip(operation.results, results, strict=True))
+
+    def run_and_update(
+        self,
+        operation: Operation,
+        inputs: Tensors,
+        implementation: str,
+        rate: float,
+        state: Tensors,
+    ) -> tuple[Tensor, Tensors]:
+        # The rate is compiled into a step, and eager calls may each have another.
+        if not isinstance(state["moving_mean"], jax.core.Tracer) or _is_exported(inputs["x"]):
+            return super().run_and_update(operation, inputs, implementation, rate, state)
+        step = Step(operation, tuple(inputs), rate=rate, state=tuple(state), returns_state=True)
+        results = _run(step, implementation, *inputs.values(), *state.values())
+        return results[0], step.next_state(results)
 
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
         return _updated(statistics, state, rule)  # type: ignore[no-any-return]

@@ -84,13 +84,14 @@ def _jvp(primals: Any, tangents: Any, *, step: Step, implementation: str) -> tup
         # With frozen weights the derivative is one product, which XLA can fuse.
         return jax.jvp(lambda x: step.by_formula(x, *primals[1:]), primals[:1], tangents[:1])
     tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
-    if not (is_forward and step.differentiable):
+    if not (is_forward and step.differentiable) or varied & set(step.state):
         return jax.jvp(functools.partial(_differentiable_form, step), list(primals), tangents)
-    y, *saved = bind(step, implementation, *primals)
-    tangents = [t for name, t in zip(step.inputs, tangents, strict=True) if name != "mask"]
+    results = bind(step, implementation, *primals)
+    known = dict(zip((*step.arguments, *step.results), (*primals, *results), strict=True))
+    known |= {f"d{name}": t for name, t in zip(step.arguments, tangents, strict=True)}
     derivative = _Tangent(step.operation, step.inputs)
-    (dy,) = bind(derivative, implementation, *tangents, *saved, *primals)
-    return [y, *saved], [dy, *(ad.Zero(jax.typeof(value)) for value in saved)]
+    (dy,) = bind(derivative, implementation, *(known[name] for name in derivative.arguments))
+    return results, [dy, *(ad.Zero(jax.typeof(value)) for value in results[1:])]
 
 
 def _transpose(cotangents: Any, *arguments: Any, step: Step, implementation: str) -> list[Any]:

@@ -72,11 +72,11 @@ def _backward(step: Step, execute: Execute, known: Tensors) -> Tensors:
     return dict(zip(step.results, compat.custom_gradient(backward, *varied), strict=True))
 
 
-def _with_gradient(step: Step, execute: Execute, inputs: Tensors) -> list[Tensor]:
+def _with_gradient(step: Step, execute: Execute, arguments: Tensors) -> list[Tensor]:
     def forward(*_: Tensor) -> Any:
         with compat.stop_recording():
-            results = execute(step, list(inputs.values()))
-        known = inputs | dict(zip(step.results, results, strict=True))
+            results = execute(step, list(arguments.values()))
+        known = arguments | dict(zip(step.results, results, strict=True))
         needed = {name: known[name] for name in step.backward().arguments if name != "dy"}
 
         def backward(dy: Tensor, *_: Tensor) -> list[Tensor]:
@@ -86,7 +86,7 @@ def _with_gradient(step: Step, execute: Execute, inputs: Tensors) -> list[Tensor
 
         return results, backward
 
-    y, *saved = compat.custom_gradient(forward, *(inputs[name] for name in step.differentiable))
+    y, *saved = compat.custom_gradient(forward, *(arguments[name] for name in step.differentiable))
     return [y, *map(tf.stop_gradient, saved)]
 
 
@@ -108,37 +108,67 @@ def _as_one_loop(y: Tensor) -> Tensor:
     return compat.custom_gradient(unchanged, y)[0]
 
 
+def _choose(step: Step, arguments: Tensors, implementation: str) -> str:
+    tensors = list(arguments.values())
+    forward_mode = compat.in_forward_mode(tensors)  # In a graph it ignores custom gradients.
+    request = request_for(
+        step,
+        tensors,
+        device=placement.device_kind(arguments["x"]),
+        compiled=compat.under_xla(),
+        why_plain="forward mode differentiates it" if forward_mode else None,
+        why_no_kernel=kernel_calls.why_not(),
+        connect=kernel_calls.connect,
+    )
+    return select.choose(implementation, request)
+
+
+def _run(step: Step, arguments: Tensors, chosen: str, implementation: str) -> list[Tensor]:
+    tensors, eager, elementwise = (
+        list(arguments.values()),
+        tf.executing_eagerly(),
+        step.operation.elementwise,
+    )
+    exportable = not (eager or placement.stays_on_this_cpu())
+    execute: Execute = _by_formula
+    if chosen == "numba":
+        execute = functools.partial(kernel_calls.call, implementation=implementation)
+    if chosen == "portable" or (chosen == "closed_form" and elementwise and exportable):
+        results = (for_export(step) if exportable else step).by_formula(*tensors)
+    elif step.differentiable and not (eager and not compat.could_possibly_record()):
+        results = _with_gradient(step, execute, arguments)
+    else:
+        with compat.stop_recording():
+            results = execute(step, tensors)
+    if elementwise and compat.under_xla() and not (exportable or compat.in_forward_mode(tensors)):
+        return [_as_one_loop(results[0])]
+    return results
+
+
+def _as_tensors(named: Tensors) -> Tensors:
+    return {name: tf.convert_to_tensor(tensor) for name, tensor in named.items()}
+
+
 class Adapter(Backend):
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
-        inputs = {name: tf.convert_to_tensor(tensor) for name, tensor in inputs.items()}
-        step, tensors = Step(operation, tuple(inputs)), list(inputs.values())
-        forward_mode = compat.in_forward_mode(tensors)  # In a graph it ignores custom gradients.
-        request = request_for(
-            step,
-            tensors,
-            device=placement.device_kind(inputs["x"]),
-            compiled=compat.under_xla(),
-            why_plain="forward mode differentiates it" if forward_mode else None,
-            why_no_kernel=kernel_calls.why_not(),
-            connect=kernel_calls.connect,
-        )
-        chosen, eager = select.choose(implementation, request), tf.executing_eagerly()
-        exportable = not (eager or placement.stays_on_this_cpu())
-        execute: Execute = _by_formula
-        if chosen == "numba":
-            execute = functools.partial(kernel_calls.call, implementation=implementation)
-        if chosen == "portable" or (
-            chosen == "closed_form" and operation.elementwise and exportable
-        ):
-            results = (for_export(step) if exportable else step).by_formula(*tensors)
-        elif step.differentiable and not (eager and not compat.could_possibly_record()):
-            results = _with_gradient(step, execute, inputs)
-        else:
-            with compat.stop_recording():
-                results = execute(step, tensors)
-        if request.compiled and operation.elementwise and not (exportable or forward_mode):
-            results = [_as_one_loop(results[0])]
+        step, inputs = Step(operation, tuple(inputs)), _as_tensors(inputs)
+        results = _run(step, inputs, _choose(step, inputs, implementation), implementation)
         return dict(zip(operation.results, results, strict=True))
+
+    def run_and_update(
+        self,
+        operation: Operation,
+        inputs: Tensors,
+        implementation: str,
+        rate: float,
+        state: Tensors,
+    ) -> tuple[Tensor, Tensors]:
+        step = Step(operation, tuple(inputs), rate=rate, state=tuple(state), returns_state=True)
+        inputs, state = _as_tensors(inputs), _as_tensors(state)
+        if compat.is_recomputing() or _choose(step, inputs | state, implementation) != "numba":
+            return super().run_and_update(operation, inputs, implementation, rate, state)
+        results = _run(step, inputs | state, "numba", implementation)
+        return results[0], step.next_state(results)
 
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
         if compat.is_recomputing():

@@ -31,6 +31,12 @@ def _compiles_for_this_process() -> bool:
     return torch.compiler.is_dynamo_compiling() and not exporting
 
 
+def _updates_in_place(variable: Tensor) -> bool:
+    return compat.is_plain(variable) and not (
+        _is_transformed() or keras_compat.in_stateless_scope() or compat.is_recomputing()
+    )
+
+
 def _on_one_device(inputs: Tensors) -> Tensors:
     """As any Keras operation does, it takes a tensor from the host to Keras's device."""
     weight = inputs.get("gamma", inputs.get("scale"))
@@ -91,11 +97,6 @@ class Adapter(Backend):
             results = _run_eagerly(step, inputs, {}, implementation)
         return dict(zip(operation.results, results, strict=True))
 
-    def updates_in_place(self, variable: Tensor) -> bool:
-        return compat.is_plain(variable) and not (
-            _is_transformed() or keras_compat.in_stateless_scope() or compat.is_recomputing()
-        )
-
     def run_and_update(
         self,
         operation: Operation,
@@ -103,9 +104,11 @@ class Adapter(Backend):
         implementation: str,
         rate: float,
         state: Tensors,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensors]:
+        if not _updates_in_place(state["moving_mean"]):
+            return super().run_and_update(operation, inputs, implementation, rate, state)
         step = Step(operation, tuple(inputs), False, rate, tuple(state))
-        return _run_eagerly(step, _on_one_device(inputs), state, implementation)[0]  # type: ignore[no-any-return]
+        return _run_eagerly(step, _on_one_device(inputs), state, implementation)[0], {}
 
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
         if _compiles_for_this_process() and compat.is_plain(statistics.size):

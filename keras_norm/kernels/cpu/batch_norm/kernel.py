@@ -122,14 +122,25 @@ def _sizes_agree(r: Record, n: int) -> bool:
     inputs = fits(r.gamma, n) & fits(r.beta, n) & fits(r.mean, n) & fits(r.variance, n)
     gradients = fits(r.dgamma, n) & fits(r.dbeta, n) & fits(r.dmean, n) & fits(r.dvariance, n)
     state = fits(r.moving_mean, n) & fits(r.moving_variance, n) & fits(r.update_count, 1)
-    return (
-        full
-        & inputs
-        & gradients
-        & state
-        & fits(r.last_written, 2 * n + 1)
-        & fits(r.statistics, 4 * n)
-    )
+    state &= fits(r.last_written, 2 * n + 1)
+    return full & inputs & gradients & state & fits(r.statistics, 4 * n)
+
+
+@subroutine
+def _move(state: Record, result: Record) -> bool:
+    """Have the update happen in the `result` for a tensor of the state, if there is one."""
+    if result.present == 0 or result.size != state.size:
+        return result.present == 0
+    memory.copy(result.data, state.data, 4 * state.size)
+    state.data = result.data
+    return True
+
+
+@subroutine
+def _move_state(r: Record) -> bool:
+    moved = _move(r.moving_mean, r.next_moving_mean) & _move(r.update_count, r.next_update_count)
+    moved &= _move(r.moving_variance, r.next_moving_variance)
+    return moved & _move(r.last_written, r.next_last_written)
 
 
 def _batch_norm(address: int) -> int:
@@ -139,7 +150,7 @@ def _batch_norm(address: int) -> int:
         return 0
     plan.request, plan.lengths = address, native.stack(x.rank + 2)
     merge_axes(plan, x, request.reduced)
-    if not _sizes_agree(request, plan.features):
+    if not (_sizes_agree(request, plan.features) and _move_state(request)):
         return 0
     count = threads.worth(x.size, int(settings.threads))
     cut(plan, count, (kernel.sum != 0) & (kernel.write != 0))

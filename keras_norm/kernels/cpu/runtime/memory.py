@@ -14,6 +14,7 @@ _ADVICE = getattr(mmap, "MADV_HUGEPAGE", 0)
 
 allocate = native.external("PyMem_RawMalloc", types.int64, types.int64)
 free = native.external("PyMem_RawFree", types.void, types.int64)
+copy = native.external("memmove", types.int64, types.int64, types.int64, types.int64)
 fill = native.external("memset", types.int64, types.int64, types.intc, types.int64)
 
 _MADVISE, _madvise = native.shared("madvise", native.structure(function=native.ADDRESS))

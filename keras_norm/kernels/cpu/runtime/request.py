@@ -55,7 +55,11 @@ LOADER, _loader = native.shared("loader", structure(function=ADDRESS))
 _KERNEL_SIZE, _CALLS = KERNEL.itemsize, native.offset(KERNEL, "calls")
 
 _INPUTS = ("x", "residual", "gamma", "beta", "mean", "variance", "scale", "shift")
-_TENSORS = (*_INPUTS, "y", *[f"d{name}" for name in (*_INPUTS, "y")], "mask", "statistics", *STATE)
+_TENSORS = (
+    *(*_INPUTS, "y", "mask", "statistics", *STATE),
+    *[f"d{name}" for name in (*_INPUTS, "y")],
+    *[f"next_{name}" for name in STATE],
+)
 TENSOR = structure(present=INTEGER, data=ADDRESS, size=INTEGER, rank=INTEGER, dimensions=ADDRESS)
 REQUEST = structure(
     settings=ADDRESS,
