@@ -92,15 +92,16 @@ def test_the_memory_kept_for_backward():
 
 @pytest.mark.backends("torch")
 def test_sizes_that_page_faults_decide_cannot_meet_a_goal_alone():
-    def site(megabytes, count, ours, stock):
+    def site(megabytes, count, ours, stock, faults=0):
         facts = {"bytes": megabytes * 1e6, "elements": megabytes * 250e3, "features": "last"}
         facts.update(sites={"net": count}, norms={})
-        shared = {"group": "site", "case": f"{megabytes} MB", "facts": facts}
+        shared = {"group": "site", "case": f"{megabytes} MB", "facts": facts, "page faults": faults}
         return [{**shared, "contender": c, "ms": ms} for c, ms in ((OURS, ours), (STOCK, stock))]
 
-    line = next(targets.summary({"sites": site(1, 3, 2, 3) + site(30, 1, 4, 21)}, "torch", True))
-    assert (line["measured"], line["below 25 MB"], line["from 25 MB"]) == (3, 1.5, 5.25)
-    assert (line["met"], line["worst"]) == ("NO", "1.50 at 1 MB")
+    for faulting in site(30, 1, 4, 21), site(8, 1, 4, 21, faults=2000):
+        line = next(targets.summary({"sites": site(1, 3, 2, 3) + faulting}, "torch", True))
+        assert (line["measured"], line["few faults"], line["many faults"]) == (3, 1.5, 5.25)
+        assert (line["met"], line["worst"]) == ("NO", "1.50 at 1 MB")
 
 
 @pytest.mark.backends("torch")

@@ -163,7 +163,7 @@ def _flax_batch_norm(case: Case, axis: int) -> Subject:
             x, new = norm.apply(
                 {"params": own, "batch_stats": statistics}, x, mutable="batch_stats"
             )
-            updated.append(new)
+            updated.append(new["batch_stats"])
         x = x + inputs[1] if case.residual else x
         return getattr(jax.nn, case.activation)(x) if case.activation else x, updated
 

@@ -111,8 +111,16 @@ def prepare(
     if BACKEND == "jax":
         import jax
 
-        compiled = run if eager else jax.jit(run)
-        return lambda: jax.block_until_ready(compiled(inputs, dy, *variables))
+        compiled = run if eager else jax.jit(run, donate_argnums=3)  # As Keras's own steps do.
+        state = jax.tree.map(jax.numpy.copy, subject.state)
+
+        def on_jax() -> Any:
+            nonlocal state
+            results = jax.block_until_ready(compiled(inputs, dy, subject.parameters, state))
+            state = state if raw else results[2]
+            return results
+
+        return on_jax
     if BACKEND == "tensorflow":
         import tensorflow as tf
 

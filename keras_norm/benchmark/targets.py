@@ -14,6 +14,7 @@ from keras_norm.benchmark.resources import COLD
 from keras_norm.benchmark.timing import Row
 
 PAGE_FAULT_BYTES = 25e6  # From this size, faults on fresh outputs can change a time threefold.
+_MS_FOR_A_FAULT = 1e-3  # Roughly. A smaller case is set apart once faults are a tenth of its time.
 _STOCK_XLA, _COMPILED = f"{STOCK}, XLA", "torch.nn, torch.compile"
 _PEERS = (STOCK, "Flax", _STOCK_XLA, "torch.nn", _COMPILED)
 _CROSS_MAP_PEERS = ("reduce_window", "tf.nn.lrn", "local_response_norm")
@@ -26,11 +27,19 @@ class Pair(NamedTuple):
     numerator: float
     denominator: float
     weight: int
-    size: int
+    faults_decide: bool
 
     @property
     def ratio(self) -> float:
         return self.numerator / self.denominator
+
+
+def _faults_decide(*rows: Row) -> bool:
+    return any(
+        row["facts"].get("bytes", 0) >= PAGE_FAULT_BYTES
+        or row["page faults"] * _MS_FOR_A_FAULT > row["ms"] / 10
+        for row in rows
+    )
 
 
 def _pairs(
@@ -41,9 +50,15 @@ def _pairs(
     for row in rows:
         cases[row["group"], row["case"]][row["contender"]] = row
     return [
-        Pair(case, found[top]["ms"], found[bottom]["ms"], count, facts.get("bytes", 0))
+        Pair(
+            case,
+            found[top]["ms"],
+            found[bottom]["ms"],
+            count,
+            _faults_decide(found[top], found[bottom]),
+        )
         for (_, case), found in cases.items()
-        if top in found and bottom in found and (count := weight(facts := found[top]["facts"]))
+        if top in found and bottom in found and (count := weight(found[top]["facts"]))
     ]
 
 
@@ -74,7 +89,7 @@ def _line(
 ) -> Iterator[Row]:
     """The first contender's time over the second's, in the worst case unless `combine` says.
 
-    A goal is met only if it is also met without the sizes that page faults decide.
+    A goal is met only if it is also met without the cases that page faults decide.
     """
     if not (pairs := _pairs(rows, *contenders, weight)):
         return
@@ -86,15 +101,15 @@ def _line(
         (combine(part) if combine else worst(part).ratio) if part else None
         for part in (
             pairs,
-            [pair for pair in pairs if pair.size < PAGE_FAULT_BYTES],
-            [pair for pair in pairs if pair.size >= PAGE_FAULT_BYTES],
+            [pair for pair in pairs if not pair.faults_decide],
+            [pair for pair in pairs if pair.faults_decide],
         )
     )
     values = [value for value in (whole, small) if value is not None]
     yield {
         **_verdict(target, " / ".join(contenders), values, goal, most),
-        "below 25 MB": small if large else None,
-        "from 25 MB": large,
+        "few faults": small if large else None,
+        "many faults": large,
         "our ms": sum(p.denominator * p.weight for p in pairs) if combine is _total else None,
         "worst": f"{worst(pairs).ratio:.2f} at {worst(pairs).case}",
     }

@@ -44,13 +44,24 @@ def _kernel_calls() -> int:
     return 0 if dispatch is None else dispatch.served().total()
 
 
+def _page_faults() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
 def measure(contest: Contest, seconds: float) -> list[Row]:
     """Medians of rounds in shuffled order, for about `seconds` to each contender."""
 
+    faults: dict[str, list[int]] = {name: [] for name in contest.runs}
+
     def timed(name: str) -> float:
-        start = time.perf_counter()
+        earlier, start = _page_faults(), time.perf_counter()
         contest.runs[name]()
         elapsed = time.perf_counter() - start
+        faults[name].append(_page_faults() - earlier)
         contest.undo.get(name, lambda: None)()
         return elapsed
 
@@ -78,6 +89,7 @@ def measure(contest: Contest, seconds: float) -> list[Row]:
             "ms": median * 1e3,
             "spread %": (high - low) / median * 100,
             "ratio": median / ours,
+            "page faults": int(np.median(faults[name])),
             "GB/s": contest.bytes_moved and contest.bytes_moved / median / 1e9,
             "GFLOP/s": contest.operations and contest.operations / median / 1e9,
             "facts": contest.facts,
