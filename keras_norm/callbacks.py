@@ -1,11 +1,11 @@
 """Callbacks for `fit`."""
 
-import inspect
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_norm import stack
 from keras_norm.models.batches import Batches
 from keras_norm.models.layers import wide
 from keras_norm.tools import recalibration
@@ -20,12 +20,8 @@ _SAMPLED_VALUES = 64
 
 def _dispatching_list() -> keras.callbacks.CallbackList | None:
     """The list that is calling a callback now. Keras does not tell a callback which it is in."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(owner := frame.f_locals.get("self"), keras.callbacks.CallbackList):
-            return owner
-        frame = frame.f_back
-    return None
+    frame = stack.find(lambda f: isinstance(f.f_locals.get("self"), keras.callbacks.CallbackList))
+    return None if frame is None else frame.f_locals["self"]
 
 
 class Recalibrate(keras.callbacks.Callback):

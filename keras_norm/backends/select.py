@@ -117,7 +117,7 @@ def _numba_pays(request: Request) -> bool:
 
 def _why_not_native(request: Request) -> str | None:
     operation, shape = request.step.operation, request.shapes["x"]
-    if reason := _torch_only() or request.why_plain or _why_no_custom_gradient(request):
+    if reason := _torch_only() or _why_no_custom_gradient(request):
         return reason
     if 0 in shape or "mask" in request.shapes:
         return "PyTorch's own operations take neither masks nor empty tensors"
