@@ -124,6 +124,9 @@ class Backend:
         """A context in which new variables are placed as `variable` is."""
         return contextlib.nullcontext()
 
+    def colocate(self, variables: Sequence[keras.Variable]) -> None:
+        """Have the other `variables` follow the first, if the user has moved it to a device."""
+
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A pure function of tensors, compiled as `fit` would by default."""
         return function

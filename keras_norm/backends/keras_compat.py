@@ -29,6 +29,10 @@ def own_values(variables: Iterable[keras.Variable]) -> list[Tensor]:
     return [variable._value for variable in variables]
 
 
+def set_own_value(variable: keras.Variable, value: Tensor) -> None:
+    variable._value = value
+
+
 def resolved_keywords(layer: keras.Layer, kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """`kwargs` with the `training` in force, if an eager call leaves Keras nothing else to do."""
     state = vars(_global_state.GLOBAL_STATE_TRACKER)
@@ -60,6 +64,19 @@ def is_inferring_shapes() -> bool:
     return stack.is_within(lambda frame: frame.f_code.co_name == "compute_output_spec")
 
 
+def is_listing_torch_parameters() -> bool:
+    """Whether Keras reads a layer's `variables` in order to register them with PyTorch."""
+    if keras.backend.backend() != "torch" or sys.modules["torch"].compiler.is_compiling():
+        return False
+    return stack.is_within(lambda frame: frame.f_code.co_qualname == "TorchLayer._track_variables")
+
+
+def register_with_torch(layer: keras.Layer, weights: Iterable[keras.Variable]) -> None:
+    """Add new `weights` to the parameters of a layer that has listed its own, or replace some."""
+    if hasattr(layer, "_torch_params"):
+        layer._torch_params.update({weight.path: weight.value for weight in weights})
+
+
 def add_replicated_weight(layer: keras.Layer, **arguments: Any) -> keras.Variable:
     """`layer.add_weight`, beyond the reach of the user's layout rules."""
     distribution = keras.distribution.distribution()
@@ -83,7 +100,8 @@ def rebuilding(layer: keras.Layer) -> Iterator[None]:
     layer._tracker.unlock()
     with keras.name_scope(layer.name, caller=layer, override_parent=parent or None):
         yield
-    layer._post_build()
+    if hasattr(layer, "_torch_params"):  # A first listing would add keys to a `state_dict`.
+        layer._post_build()
     layer._lock_state()
 
 

@@ -309,6 +309,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
 
     def _train(self, operands: Tensors, activation: Activation, dtype: str) -> Tensor:
         backend, variables, x = backends.current(), self._state(), operands["x"]
+        backend.colocate(list(variables.values()))
         values = backend.values(variables.values())
         state = {name: tensors.cast(v, dtype) for name, v in zip(variables, values, strict=True)}
         options, others = (

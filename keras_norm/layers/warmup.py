@@ -46,6 +46,11 @@ class Warmup(keras.layers.Layer):
     def weights(self) -> list[keras.Variable]:
         return []
 
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """They are none of PyTorch's parameters, so that a `state_dict` is the stock layer's."""
+        return [] if keras_compat.is_listing_torch_parameters() else super().variables
+
     def resume(self, count: float, mean: Any, variance: Any, rate: float) -> None:
         """Go on as if `count` updates at `rate` had left these statistics. From 0, start anew."""
         written = np.concatenate([np.ravel(mean), np.ravel(variance), [rate]])

@@ -9,6 +9,8 @@ from typing import Any
 
 import keras
 
+from keras_norm.backends import keras_compat
+from keras_norm.models.compat import functional_of
 from keras_norm.models.graph import Call, Graph, function_of
 from keras_norm.models.layers import STEP_FUNCTIONS, layer_paths
 
@@ -74,6 +76,16 @@ def forget_steps(models: Iterable[keras.Model]) -> None:
             layers = model._flatten_layers()
             flags = {layer: flags.get(layer, layer.trainable) for layer in layers}
             vars(model)["_compiled_trainable_state"] = flags
+
+
+def register_weights(holders: Iterable[keras.Layer], new: Iterable[keras.Variable]) -> None:
+    """On PyTorch every layer lists all the weights below it, and would miss the `new` ones."""
+    ids = set(map(id, new))
+    for layer in {layer for holder in holders for layer in layer_paths(holder)} if ids else ():
+        weights = [weight for weight in layer.weights if id(weight) in ids]
+        keras_compat.register_with_torch(layer, weights)
+        if isinstance(layer, keras.Sequential):
+            keras_compat.register_with_torch(functional_of(layer), weights)
 
 
 def _overwrite(items: Any, new: list[Any]) -> None:

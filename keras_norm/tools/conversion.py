@@ -87,8 +87,11 @@ def convert(
             model, norms = clone(model), clone(norms)
         models = _models(model, inplace, fuse)
         editing.finish_steps(models)
+        before = {id(weight): weight for norm in norms for weight in norm.weights}
         for norm in norms:
             swapping.to_ours(norm, **options)
+        new = [weight for norm in norms for weight in norm.weights if id(weight) not in before]
+        editing.register_weights([model, *models], new)
         if fuse:
             fusion.fuse(editing.Editor(models), norms)
     editing.forget_steps(models)

@@ -225,7 +225,9 @@ def on_torch(rank, rendezvous):
     with parallel.join():
         for _ in range(1 + rank):
             parallel(torch.tensor(X), training=True).sum().backward()
-    assert array(parallel.module.layers[0].update_count) == 6  # `join` copies rank 1.
+    # `join` copies rank 1's weights. The warm-up is none of them, and counts each rank's steps.
+    assert array(parallel.module.layers[0].update_count) == 3 + 3 * rank
+    assert_close(parallel.module.layers[0].moving_mean, X.mean((0, 1)))
     if hasattr(keras.src.backend.distribution_lib, "activate_dtensor_promotion"):
         check_model_parallel(alone, processes=2)
 

@@ -61,6 +61,67 @@ def test_weight_files_pass_both_ways(tmp_path, pair):
             assert type(loaded.get_layer("bn")) is pair[0]
 
 
+class Subclassed(keras.Model):
+    def __init__(self, norm):
+        super().__init__(name="model")
+        self.dense, self.norm = layers.Dense(4, name="dense"), norm(name="bn")
+
+    def call(self, x):
+        return self.norm(self.dense(x))
+
+
+def named(kind, norm):
+    """PyTorch's keys are the variables' paths, so every name is fixed."""
+    model, x = Subclassed(norm), keras.Input((3,))
+    steps = model.dense, model.norm, layers.ReLU(name="relu")
+    if kind == "sequential":
+        model = keras.Sequential([x, *steps], name="model")
+    elif kind == "functional":
+        model = keras.Model(x, steps[2](steps[1](steps[0](x))), name="model")
+    model(np.ones((2, 3)))
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    return model
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("policy", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["sequential", "functional", "subclassed"])
+def test_a_state_dict_passes_both_ways(kind, policy):
+    keras.config.set_dtype_policy(policy)
+    for make in (
+        lambda: named(kind, BatchNormalization),
+        lambda: keras_norm.convert(named(kind, Stock), fuse=True),
+        lambda: keras_norm.convert(named(kind, Stock), inplace=True),
+        lambda: keras_norm.revert(named(kind, BatchNormalization)),
+    ):
+        stock, ours = named(kind, Stock), make()
+        assert [p.shape for p in ours.parameters()] == [p.shape for p in stock.parameters()]
+        for source, target in (stock, ours), (ours, stock):
+            target.load_state_dict(trained(source).state_dict())
+            for loaded, saved in zip(target.weights, source.weights, strict=True):
+                assert_close(loaded, array(saved), 2**-8 * (policy == "bfloat16"))
+
+
+@pytest.mark.backends("torch")
+def test_pytorch_learns_of_the_weights_that_convert_adds():
+    model = keras_norm.convert(named("functional", Stock), activation=layers.PReLU())
+    assert {id(p) for p in model.parameters()} == {id(weight.value) for weight in model.weights}
+    assert len(model.weights) == 7
+
+
+@pytest.mark.backends("torch")
+def test_the_warm_up_follows_the_weights_to_another_device():
+    import torch
+
+    layer, x = BatchNormalization(), torch.ones(4, 3, device="meta")
+    layer(np.ones((4, 3)), training=True)
+    for weight in layer.weights:  # `layer.to` would do so in place, but not for this device.
+        weight._value = torch.nn.Parameter(weight.value.to("meta"), weight.trainable)
+    with keras.device("meta"):
+        assert layer(x, training=True).is_meta
+    assert [variable.value.is_meta for variable in layer.variables] == [True] * 6
+
+
 def test_a_run_resumes_exactly_and_a_stock_file_is_not_warmed_up(tmp_path):
     whole = trained(network(BatchNormalization))
     whole.save(tmp_path / "m.keras")
@@ -191,7 +252,7 @@ def test_a_built_layer_is_swapped_in_place_and_back(tmp_path, policy):
         "bn/warmup/update_count",
     ]
     assert_close(model(x), before, 2**-9)
-    assert BACKEND != "torch" or len(layer.torch_params) == 6
+    assert BACKEND != "torch" or len(layer.torch_params) == 4
 
     swapping.to_stock(layer)
     assert layer.get_config() == config and len(layer.variables) == 4 and not layer._layers

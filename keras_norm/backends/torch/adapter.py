@@ -3,7 +3,7 @@
 Tracers, exporters, `torch.func` and forward mode get the definition, which they can see through.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -140,6 +140,15 @@ class Adapter(Backend):
 
     def is_dense(self, x: Tensor) -> bool:
         return not isinstance(x, Tensor) or (x.layout == torch.strided and not x.is_nested)
+
+    def colocate(self, variables: Sequence[keras.Variable]) -> None:
+        if keras_compat.in_stateless_scope():
+            return
+        values = keras_compat.own_values(variables)
+        for variable, value in zip(variables, values, strict=True):
+            if value.device != values[0].device:
+                moved = torch.nn.Parameter(value.to(values[0].device), requires_grad=False)
+                keras_compat.set_own_value(variable, moved)
 
     def gradients(self, function: Callable[..., Tensor], *args: Any) -> tuple[Any, ...]:
         args = keras.tree.map_structure(lambda tensor: tensor.detach().requires_grad_(), args)
