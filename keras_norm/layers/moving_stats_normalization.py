@@ -312,10 +312,8 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         backend.colocate(list(variables.values()))
         values = backend.values(variables.values())
         state = {name: tensors.cast(v, dtype) for name, v in zip(variables, values, strict=True)}
-        options, others = (
-            (self._reduction_axes, self.epsilon, activation),
-            replicas.find(self.synchronized, x),
-        )
+        options = self._reduction_axes, self.epsilon, activation
+        others = replicas.find(self.synchronized, x)
         composite = self.renorm or self.virtual_batch_size or self.unbiased_moving_variance
         if (
             not (composite or others)

@@ -33,6 +33,25 @@ def test_keras():
     assert keras_compat.mask_of(masked * 2) is None
 
 
+@pytest.mark.backends("torch")
+def test_how_keras_lists_pytorchs_parameters():
+    seen = []
+
+    class Watcher(keras.layers.Dense):
+        @property
+        def variables(self):
+            seen.append(keras_compat.is_listing_torch_parameters())
+            return super().variables
+
+    layer, extra = Watcher(2), keras.Variable(1.0, name="extra")
+    layer.build((None, 3))
+    assert len(layer.variables) == 2 and (any(seen), seen[-1]) == (True, False)
+    keras_compat.register_with_torch(layer, [extra])
+    assert any(parameter is extra.value for parameter in layer.parameters())
+    keras_compat.set_own_value(extra, layer.bias.value)
+    assert extra.value is layer.bias.value
+
+
 def test_the_structure_of_a_keras_model():
     norm, x = keras.layers.BatchNormalization(1), keras.Input((2, 3))
     y = norm(norm(x))

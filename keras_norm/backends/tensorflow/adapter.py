@@ -124,11 +124,8 @@ def _choose(step: Step, arguments: Tensors, implementation: str) -> str:
 
 
 def _run(step: Step, arguments: Tensors, chosen: str, implementation: str) -> list[Tensor]:
-    tensors, eager, elementwise = (
-        list(arguments.values()),
-        tf.executing_eagerly(),
-        step.operation.elementwise,
-    )
+    tensors, eager = list(arguments.values()), tf.executing_eagerly()
+    elementwise = step.operation.elementwise
     exportable = not (eager or placement.stays_on_this_cpu())
     execute: Execute = _by_formula
     if chosen == "numba":
