@@ -11,6 +11,7 @@ from keras_norm.models.graph import Call
 from keras_norm.models.layers import activation_of, wide
 from keras_norm.tools import affine, copying
 from keras_norm.tools.affine import Affine
+from keras_norm.tools.cloning import Cloner
 
 TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
@@ -152,7 +153,7 @@ class Linear:
     def build(self) -> keras.Layer:
         layer = copying.from_config(
             self.layer,
-            activation=self.activation,
+            activation=Cloner()(self.activation),  # It may be a layer, such as PReLU.
             activity_regularizer=self.activity_regularizer,
             **self._bias_config(),
         )

@@ -319,3 +319,12 @@ def test_nan_under_a_mask_is_still_cleared():
 def test_sequential():
     model = keras.Sequential([keras.Input((3,)), Stock(), layers.Dense(3), Stock()])
     assert type(assert_folds_to(randomize(model), [layers.Dense])) is keras.Sequential
+
+
+@pytest.mark.parametrize("use_bias", [False, True])
+def test_an_activation_layer_is_not_shared_with_the_original(use_bias):
+    dense = layers.Dense(4, activation=layers.PReLU(), use_bias=use_bias)
+    model = chain((3,), Stock(), dense)
+    folded, alpha = assert_folds_to(model, [layers.Dense]), array(dense.activation.alpha)
+    dense.activation.alpha.assign(alpha + 1)
+    assert_close(folded.layers[-1].activation.alpha, alpha)
