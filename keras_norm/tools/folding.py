@@ -157,6 +157,8 @@ class _Folder:
         layer, hosts, sources = call.operation, [], [call]
         if activation_of(layer) is not None:
             return "it has an activation"
+        if "float" not in call.input.dtype:  # Keras casts only floats for the next layer.
+            return f"it also casts from {call.input.dtype}"
         for source in sources:
             if (readers := source.consumers) is None:
                 return "its result is an output, or is regularized"

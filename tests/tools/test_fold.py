@@ -328,3 +328,10 @@ def test_an_activation_layer_is_not_shared_with_the_original(use_bias):
     folded, alpha = assert_folds_to(model, [layers.Dense]), array(dense.activation.alpha)
     dense.activation.alpha.assign(alpha + 1)
     assert_close(folded.layers[-1].activation.alpha, alpha)
+
+
+@both_norms
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+def test_integers_still_become_floats(Norm, dtype):
+    model = chain((4, 3), Norm(), layers.Conv1D(2, 3), dtype=dtype)
+    assert_same_outputs(fold(model), model, np.arange(24, dtype=dtype).reshape(2, 4, 3))
