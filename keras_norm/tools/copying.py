@@ -71,13 +71,21 @@ def from_config(layer: keras.Layer, cls: Any = None, **changes: Any) -> keras.La
     except Exception as error:
         raise CopyError(layer, f"{type(error).__name__}: {str(error).strip()}") from error
     twin.name = layer.name
+    # Users set these on stock layers, such as a convolution that is to pass masks on.
+    twin.supports_masking, twin.autocast = layer.supports_masking, layer.autocast
     return twin
+
+
+def copy_settings(variable: keras.Variable, source: keras.Variable) -> None:
+    """They may have been set since the layer was built, as on a pretrained model."""
+    variable.trainable = source.trainable
+    variable.regularizer, variable.constraint = source.regularizer, source.constraint
 
 
 def assign(variable: keras.Variable, source: keras.Variable) -> None:
     # Through a new array: JAX would share the buffer, and training donates it.
     variable.assign(np.array(ops.convert_to_numpy(source)))
-    variable.trainable = source.trainable
+    copy_settings(variable, source)
 
 
 def _pairs(layer: keras.Layer, twin: keras.Layer) -> Iterator[tuple[keras.Layer, keras.Layer]]:

@@ -168,5 +168,5 @@ class Linear:
         bias = self.bias.reshape(self.bias.shape[-len(shape) :] if self._letters else -1)
         layer.bias.assign(np.broadcast_to(bias, shape).copy())
         if self.layer.bias is not None:
-            layer.bias.trainable = self.layer.bias.trainable
+            copying.copy_settings(layer.bias, self.layer.bias)
         return layer

@@ -71,6 +71,7 @@ def convert_as_0_1(model: keras.Model) -> keras.Model:
         fuse = activation_of(norm) is None and all(call in relus for call in calls)
         changes = {"activation": "relu"} if fuse else {}
         layer = copying.from_config(norm, MovingStatsNormalization, **changes)
+        layer.autocast = False  # As our layer has it, and the stock one does not.
         layer.build(calls[0].input.shape)
         for weight, source in zip(layer.weights, norm.weights, strict=True):
             copying.assign(weight, source)

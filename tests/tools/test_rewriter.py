@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers, ops
 
-from keras_norm import ScaleShift
+from keras_norm import ScaleShift, prune
 from keras_norm.tools import convert, fold
 from tests.support import array, assert_close
 from tests.tools.models import (
@@ -342,3 +342,28 @@ def test_applications(name, rng):
     errors = [np.abs(array(new(x[:4])) - expected).max() for new in (converted, folded)]
     print(f"{name}: convert {errors[0]:.1e}, fold {errors[1]:.1e}")
     assert max(errors) < 1e-4 and expected.std(0).mean() > 1e-2
+
+
+def prune_first_channel(model):
+    return prune(model, channels={"norm": [0]}, verbose=False)
+
+
+def with_a_dead_channel(model):
+    for weight in model.get_layer("norm").trainable_weights:
+        weight.assign(array(weight) * (np.arange(weight.shape[0]) > 0))
+    return model
+
+
+@pytest.mark.parametrize("tool", [fold, prune_first_channel])
+def test_settings_from_after_construction_carry_over(tool):
+    convolution = layers.Conv1D(4, 3, padding="same", name="conv")
+    convolution.supports_masking = True
+    steps = layers.Embedding(5, 3, mask_zero=True), convolution, Stock(name="norm"), layers.ReLU()
+    model = chain((4,), *steps, layers.GlobalAveragePooling1D(), layers.Dense(2), dtype="int32")
+    for weight in convolution.weights:
+        weight.regularizer, weight.constraint = keras.regularizers.L1(1), keras.constraints.NonNeg()
+    new = tool(with_a_dead_channel(model))
+    assert_same_outputs(new, model, padded_tokens())
+    weights = new.get_layer("conv").weights
+    assert_close(sum(new.losses), sum(np.abs(array(weight)).sum() for weight in weights))
+    assert all(isinstance(weight.constraint, keras.constraints.NonNeg) for weight in weights)

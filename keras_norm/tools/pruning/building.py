@@ -52,7 +52,7 @@ def _fill(layer: keras.Layer, twin: keras.Layer, change: Change, kept: np.ndarra
     is_new = "bias" in whole and layer.bias is None
     variables = [v for v in twin.variables if not (is_new and v is twin.bias)]
     for source, variable in zip(layer.variables, variables, strict=True):
-        variable.trainable = source.trainable
+        copying.copy_settings(variable, source)
         if id(variable) not in assigned:
             value = np.array(ops.convert_to_numpy(source))
             for (owner, axis), ids in change.cuts.items():
