@@ -114,7 +114,7 @@ class _Folder:
             return "it gets training=True, so it uses each batch's statistics"
         if self.rewriter.steers_later_calls(call):
             return "its `training` argument also reaches the layers after it"
-        if any(other.arguments.get("mask") is not None for other in self.rewriter.calls_of[layer]):
+        if any(masks.is_given_to(other.node) for other in self.rewriter.calls_of[layer]):
             return "it is given a mask, which it passes on"
         if self._non_finite_masks and isinstance(layer, MovingStatsNormalization):
             source = call.producer and call.producer.operation

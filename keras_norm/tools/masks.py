@@ -2,18 +2,32 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 import keras
 
 from keras_norm import axes
+from keras_norm.backends import keras_compat
 from keras_norm.models import compat
+from keras_norm.models.calls import bind
 from keras_norm.models.compat import reduced_axes
 from keras_norm.models.layers import overrides
 
 
+def is_given_to(node: Any) -> bool:
+    """Whether a call has a `mask` argument other than the mask that its input carries.
+
+    Before Keras 3.16 a propagated mask is recorded as an argument too.
+    """
+    arguments = bind(node.operation.call, node.arguments.args, node.arguments.kwargs)
+    if (mask := arguments.get("mask")) is None:
+        return False
+    carried = map(keras_compat.mask_of, keras.tree.flatten(next(iter(arguments.values()))))
+    return list(map(id, keras.tree.flatten(mask))) != list(map(id, carried))
+
+
 def is_given(layer: keras.Layer) -> bool:
-    """Whether a call of `layer` in a graph has a `mask` argument."""
-    return any(node.arguments.kwargs.get("mask") is not None for node in compat.nodes_of(layer))
+    return any(map(is_given_to, compat.nodes_of(layer)))
 
 
 def may_hide_non_finite_values(layers: Collection[keras.Layer]) -> bool:

@@ -161,7 +161,9 @@ class Rewriter:
             config = layer.get_config() | {"batch_shape": shape}
             inputs[id(tensor)] = keras.layers.InputLayer.from_config(config).output
         if isinstance(old, keras.Sequential):
-            layers = [layer for call in graph.calls for layer in self._replacement(call).layers]
+            # Before Keras 3.16 the graph also has the operations that compute masks.
+            calls = (call for call in graph.calls if isinstance(call.operation, keras.Layer))
+            layers = [layer for call in calls for layer in self._replacement(call).layers]
             model = keras.Sequential([*inputs.values(), *layers], name=old.name)
         else:
             model = keras.Model(*self._replay(graph, inputs), name=old.name)

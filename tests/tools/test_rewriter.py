@@ -367,3 +367,14 @@ def test_settings_from_after_construction_carry_over(tool):
     weights = new.get_layer("conv").weights
     assert_close(sum(new.losses), sum(np.abs(array(weight)).sum() for weight in weights))
     assert all(isinstance(weight.constraint, keras.constraints.NonNeg) for weight in weights)
+
+
+@pytest.mark.parametrize("Norm", [Stock, Ours])
+@pytest.mark.parametrize("tool", [fold, prune_first_channel])
+def test_a_sequential_model_with_a_propagated_mask(tool, Norm):
+    steps = [keras.Input((4,), dtype="int32"), layers.Embedding(5, 3, mask_zero=True)]
+    steps += [layers.Dense(4), Norm(name="norm"), layers.GlobalAveragePooling1D(), layers.Dense(2)]
+    model = with_a_dead_channel(randomize(keras.Sequential(steps)))
+    new = tool(model)
+    assert norms_in(new) == ([] if tool is fold else [Norm])
+    assert_same_outputs(new, model, padded_tokens())
