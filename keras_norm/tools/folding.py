@@ -109,7 +109,7 @@ class _Folder:
                 return "it computes with integers"
             return None if fixed else "it is given tensors at call time"
         if given.get("residual") is not None or isinstance(activation_of(layer), keras.Layer):
-            return "it has a residual or an activation layer, and is also called from code"
+            return "it has a residual or an activation layer, and has a mask or is called from code"
         if layer in self.rewriter.in_training and not is_frozen(layer):
             return "it gets training=True, so it uses each batch's statistics"
         if self.rewriter.steers_later_calls(call):
@@ -207,14 +207,14 @@ def _separated(model: keras.Model) -> keras.Model:
         return model
     model = Cloner()(model)
     editor, paths = editing.Editor(editing.models_in(model)), layer_paths(model)
-    hidden = fusion.called_from_code(paths)
+    whole = {*fusion.called_from_code(paths), *separation.masked_alone(model)}
 
     def is_split(call: Call) -> bool:
         followed = any(isinstance(c.operation, PassThrough) for c in call.consumers or ())
         is_layer = isinstance(activation_of(call.operation), keras.Layer)
         return followed or is_layer or call.arguments.get("residual") is not None
 
-    norms = [n for n in paths if isinstance(n, MovingStatsNormalization) and n not in hidden]
+    norms = [n for n in paths if isinstance(n, MovingStatsNormalization) and n not in whole]
     norms = [n for n in norms if any(map(is_split, editor.calls_of.get(n, ())))]
     separation.separate(editor, [norm for norm in norms if not subclass_note(norm)], paths)
     return model

@@ -6,15 +6,16 @@ from typing import Any
 
 import keras
 
+from keras_norm.backends.keras_compat import mask_of
 from keras_norm.layers import MovingStatsNormalization, swapping
 from keras_norm.layers.pass_through import PassThrough
 from keras_norm.models import compat, editing
-from keras_norm.models.calls import bind
+from keras_norm.models.calls import bind, intercept
 from keras_norm.models.editing import Editor
 from keras_norm.models.graph import Call, function_of, why_no_graph
 from keras_norm.models.layers import activation_of, layer_paths, policy_of
 from keras_norm.ops.activations import recognize
-from keras_norm.tools import fusion, modes
+from keras_norm.tools import fusion, masks, modes
 
 
 def _arguments(node: Any) -> dict[str, Any]:
@@ -46,6 +47,24 @@ def _given_a_residual(model: keras.Layer, norms: Collection[keras.Layer]) -> set
     return set()
 
 
+def masked_alone(model: keras.Layer) -> set[keras.Layer]:
+    """The norms that pass on a mask which their residual lacks, so that an `Add` would drop it."""
+    paths, found = layer_paths(model), set()
+    norms = [n for n in paths if isinstance(n, MovingStatsNormalization) and _residuals(n)]
+
+    def record(norm: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Any:
+        given = bind(call, args, kwargs)
+        is_masked = any(given.get(name) is not None for name in ("mask", "inputs_mask"))
+        if is_masked and given.get("residual") is not None and mask_of(given["residual"]) is None:
+            found.add(norm)
+        return call(*args, **kwargs)
+
+    if norms and masks.may_exist(paths):
+        with intercept(norms, record):  # The graph of a nested model does not show its masks.
+            _given_a_residual(model, ())
+    return found
+
+
 def obstacles(model: keras.Layer, models: list[keras.Model]) -> dict[keras.Layer, str]:
     """The layers of `model` whose work `separate` cannot give to others, and why."""
     holders = fusion.called_from_code(fusion.all_layers([*models, model]))
@@ -56,7 +75,8 @@ def obstacles(model: keras.Layer, models: list[keras.Model]) -> dict[keras.Layer
     if hidden and not fused:
         fused = dict.fromkeys(_given_a_residual(model, hidden), "a residual")
     fused |= {layer: "taken a layer's place" for layer in paths if isinstance(layer, PassThrough)}
-    problems = {}
+    dropped = "its residual has no mask, so an `Add` would drop that of its input"
+    problems = dict.fromkeys(masked_alone(model), dropped)
     for layer, what in fused.items():
         if layer in holders or layer is model:
             holder = holders.get(layer, model)

@@ -319,3 +319,22 @@ def test_fused_applications_follow_stock(name, rng):
     print(f"{name}: logits {error:.1e}, losses {drift.max():.1e}, stock itself {floor.max():.1e}")
     assert drift[0] < 1e-4 and drift.max() < max(1e-4, 10 * floor.max())
     assert np.ptp(stock) > 10 * np.abs(ours - stock).max()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("both_masked", [False, True])
+def test_a_mask_outlives_the_residual(nested, both_masked):
+    def block(x):
+        shortcut = x if both_masked else layers.Conv1D(3, 3, padding="same")(x)
+        return Ours(name="odd")(layers.Dense(3)(x), residual=shortcut)
+
+    steps = layers.Embedding(5, 3, mask_zero=True), chain((4, 3), block) if nested else block
+    model = chain((4,), *steps, layers.GlobalAveragePooling1D(), dtype="int32")
+    folded = fold(model, verbose=False)
+    assert_same_outputs(folded, model, padded_tokens())
+    assert norms_in(folded) == ([] if both_masked else [Ours])
+    if both_masked:
+        assert_same_outputs(revert(model), model, padded_tokens())
+    else:
+        with pytest.raises(ValueError, match="odd': its residual has no mask"):
+            revert(model)
