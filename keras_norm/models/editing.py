@@ -207,20 +207,26 @@ def _set_layers(model: keras.Model, layers: list[keras.Layer]) -> None:
 
 def _reorder(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> None:
     """Put the optimizer's state in the order of `variables`. Files and JAX go by position."""
-    if (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
-        _reorder(inner, variables)
+    for inner in getattr(optimizer, "inner_optimizer", None), *getattr(optimizer, "optimizers", ()):
+        if inner is not None:
+            _reorder(inner, variables)
     old = list(getattr(optimizer, "_trainable_variables", ()))
     position = {id(variable): index for index, variable in enumerate(variables)}
     order = sorted(range(len(old)), key=lambda index: position.get(id(old[index]), len(position)))
     if order == sorted(order) or not all(id(variable) in position for variable in old):
         return
-    moved: dict[int, keras.Variable] = {}
+    owners: dict[int, int] = {}
     for name, slots in list(vars(optimizer).items()):
-        per_variable = isinstance(slots, list) and len(slots) == len(old)
-        if per_variable and name != "_variables" and isinstance(slots[0], keras.Variable):
-            reordered = [slots[index] for index in order]
-            moved |= dict(zip(map(id, slots), reordered, strict=True))
-            _overwrite(slots, reordered)
-    _overwrite(optimizer._variables, [moved.get(id(v), v) for v in optimizer._variables])
+        per_variable = isinstance(slots, list) and len(slots) == len(old) and name != "_variables"
+        if per_variable and all(isinstance(slot, keras.Variable | None) for slot in slots):
+            owners |= {id(slot): index for index, slot in enumerate(slots)}
+            _overwrite(slots, [slots[index] for index in order])
+    # `build` goes through the variables once or more, and may make any number of slots for each.
+    places, sweep, last = {}, 0, -1
+    for slot in optimizer._variables:
+        owner = owners.get(id(slot), -1)
+        sweep, last = sweep + (owner < last), owner
+        places[id(slot)] = sweep, position[id(old[owner])] if owner >= 0 else -1
+    _overwrite(optimizer._variables, sorted(optimizer._variables, key=lambda v: places[id(v)]))
     keys = map(optimizer._var_key, optimizer._trainable_variables)
     optimizer._trainable_variables_indices.update({key: i for i, key in enumerate(keys)})

@@ -338,3 +338,28 @@ def test_a_mask_outlives_the_residual(nested, both_masked):
     else:
         with pytest.raises(ValueError, match="odd': its residual has no mask"):
             revert(model)
+
+
+def two_optimizers():
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        pytest.skip("This Keras has no MultiOptimizer.")
+    by_path = {".*kernel": keras.optimizers.Adam(0.01)}
+    choice = keras.optimizers.OptimizerMap(keras.optimizers.SGD(0.01, 0.9), by_path)
+    return keras.optimizers.MultiOptimizer(choice)
+
+
+@on_one_backend
+@pytest.mark.parametrize(
+    "optimizer",
+    [lambda: keras.optimizers.Muon(0.01, use_ema=True), keras.optimizers.Adafactor, two_optimizers],
+    ids=["muon", "adafactor", "multi"],
+)
+def test_any_optimizers_state_follows_the_new_order_of_the_weights(optimizer, tmp_path):
+    model = written_with_ours()
+    x = sample(model)
+    model.compile(optimizer(), "mse")
+    model.train_on_batch(x, x)
+    back = revert(model)
+    models = back, reloaded(back, tmp_path), model
+    *actual, expected = ([one.train_on_batch(x, x) for _ in range(3)] for one in models)
+    assert_close(np.array(actual), np.array([expected] * 2), 1e-3)
