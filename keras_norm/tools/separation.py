@@ -92,7 +92,7 @@ def _replaced(layer: keras.Operation) -> Any:
     operation = keras.saving.deserialize_keras_object(layer.replaces)
     operation.name = layer.name
     if isinstance(operation, keras.Layer):
-        operation.trainable = layer.trainable
+        operation.trainable, operation.dtype_policy = layer.trainable, policy_of(layer)
         operation.activity_regularizer = layer.activity_regularizer
     return operation
 

@@ -363,3 +363,13 @@ def test_any_optimizers_state_follows_the_new_order_of_the_weights(optimizer, tm
     models = back, reloaded(back, tmp_path), model
     *actual, expected = ([one.train_on_batch(x, x) for _ in range(3)] for one in models)
     assert_close(np.array(actual), np.array([expected] * 2), 1e-3)
+
+
+@on_one_backend
+def test_a_policy_that_was_set_after_fusing_comes_back():
+    model = convert(chain((3,), Stock(), layers.ReLU()), fuse=True)
+    for layer in model.layers[1:]:
+        layer.dtype_policy = "mixed_bfloat16"
+    back = revert(model)
+    assert [layer.dtype_policy.name for layer in back.layers[1:]] == ["mixed_bfloat16"] * 2
+    assert_same_outputs(back, model, tolerance=2e-2)
