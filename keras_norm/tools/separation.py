@@ -1,6 +1,7 @@
 """Gives the residual and the activation of each norm to layers of their own, in place."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -116,11 +117,15 @@ def _separate_activations(editor: Editor, norms: Iterable[keras.Layer]) -> None:
     found = fusion.Followers(editor).activations(norms, accepts)
     for layer in dict.fromkeys(call.operation for calls in found.values() for call in calls):
         editor.replace(layer, _replaced(layer))
+    holders = Counter(
+        part for layer in fusion.all_layers(editor.models) for part in {*compat.sublayers(layer)}
+    )
     for norm in norms:
         activation = activation_of(norm)
         swapping.to_ours(norm, activation=None)
         if norm not in found:
-            if not isinstance(activation, keras.Layer):
+            # A layer that others hold too can take neither this norm's name nor its regularizer.
+            if not isinstance(activation, keras.Layer) or holders[activation] > 1:
                 options = {"dtype": policy_of(norm), "trainable": norm.trainable}
                 activation = keras.layers.Activation(activation, name="activation", **options)
             _append(editor, norm, activation, dict.fromkeys(compat.nodes_of(norm)))

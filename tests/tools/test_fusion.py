@@ -373,3 +373,14 @@ def test_a_policy_that_was_set_after_fusing_comes_back():
     back = revert(model)
     assert [layer.dtype_policy.name for layer in back.layers[1:]] == ["mixed_bfloat16"] * 2
     assert_same_outputs(back, model, tolerance=2e-2)
+
+
+@on_one_backend
+def test_norms_that_share_an_activation_layer_keep_their_output_names(tmp_path):
+    shared, inputs = layers.LeakyReLU(0.1, name="shared"), keras.Input((3,))
+    outputs = [Ours(activation=shared, name=name)(shared(inputs)) for name in "ab"]
+    model = randomize(keras.Model(inputs, outputs))
+    back = reloaded(revert(model), tmp_path)
+    assert is_stock(back) and back.output_names == ["a", "b"] and back.get_layer("shared")
+    assert_same_outputs(back, model)
+    assert_same_outputs(fold(model, verbose=False), model)
