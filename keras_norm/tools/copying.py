@@ -1,5 +1,6 @@
 """Layers that are made from the configuration of another, and share no weights with it."""
 
+import contextlib
 import functools
 import numbers
 import types
@@ -11,6 +12,7 @@ import numpy as np
 from keras import ops
 
 from keras_norm.models import compat
+from keras_norm.models.calls import replaced
 from keras_norm.models.layers import layer_paths, policy_of, user_classes
 
 _PLAIN = (numbers.Number, str, np.ndarray, np.generic, type(None))
@@ -47,6 +49,18 @@ class CopyError(ValueError):
         )
 
 
+def config_of(layer: keras.Layer) -> dict[str, Any]:
+    """A stock layer's functions stay as they are: a lambda or a `partial` cannot be serialized."""
+    if user_classes(layer):
+        return layer.get_config()  # type: ignore[no-any-return]
+    kinds = types.FunctionType, functools.partial
+    functions = {name: value for name, value in vars(layer).items() if isinstance(value, kinds)}
+    with contextlib.ExitStack() as stack:
+        if "activation" in functions:
+            stack.enter_context(replaced(layer, "activation", keras.activations.linear))
+        return {name: functions.get(name, value) for name, value in layer.get_config().items()}
+
+
 def from_config(layer: keras.Layer, cls: Any = None, **changes: Any) -> keras.Layer:
     """An unbuilt layer with the configuration of `layer`, whose custom objects need no registry."""
     inside = list(layer_paths(layer))
@@ -56,17 +70,12 @@ def from_config(layer: keras.Layer, cls: Any = None, **changes: Any) -> keras.La
     custom = {o.__name__: o for o in objects if not str(o.__module__).startswith("keras.")}
     try:
         with keras.saving.custom_object_scope(custom):
-            config = layer.get_config()
+            config = config_of(layer)
             if (
                 isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap)
                 and not inside[1:]
             ):
                 config["dtype"] = policy_of(layer)  # The new layer will have another path.
-            if not user_classes(layer):  # A lambda cannot be serialized safely.
-                functions = vars(layer).items()
-                config |= {
-                    k: v for k, v in functions if k in config and isinstance(v, types.FunctionType)
-                }
             twin = (cls or type(layer)).from_config({**config, **changes})
     except Exception as error:
         raise CopyError(layer, f"{type(error).__name__}: {str(error).strip()}") from error

@@ -378,3 +378,10 @@ def test_a_sequential_model_with_a_propagated_mask(tool, Norm):
     new = tool(model)
     assert norms_in(new) == ([] if tool is fold else [Norm])
     assert_same_outputs(new, model, padded_tokens())
+
+
+@pytest.mark.parametrize("tool", [fold, prune_first_channel])
+def test_a_partial_as_an_activation(tool):
+    last = layers.Dense(2, functools.partial(keras.activations.leaky_relu, negative_slope=0.5))
+    model = with_a_dead_channel(chain((3,), layers.Dense(4, "tanh"), Stock(name="norm"), last))
+    assert_same_outputs(tool(model), model)

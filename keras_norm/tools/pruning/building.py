@@ -16,7 +16,7 @@ from keras_norm.tools.rewriter import Replacement
 
 def _initializers(layer: keras.Layer) -> dict[str, keras.Initializer]:
     found = {k: v for k, v in vars(layer).items() if isinstance(v, keras.Initializer)}
-    return {key: found[key] for key in found.keys() & layer.get_config()} if found else {}
+    return {key: found[key] for key in found.keys() & copying.config_of(layer)} if found else {}
 
 
 def _restore_initializers(layer: keras.Layer, twin: keras.Layer) -> None:
