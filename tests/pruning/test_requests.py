@@ -8,7 +8,7 @@ import pytest
 from keras import layers, ops
 
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift, fisher, prune
-from tests.pruning.models import bn, chain, outputs, randomized, removed, widths
+from tests.pruning.models import bn, chain, outputs, randomized, removed, widths, zero
 from tests.support import array, assert_close
 
 pytestmark = pytest.mark.backends("torch")
@@ -275,3 +275,13 @@ def test_the_limit_that_an_error_names_can_be_reached(model):
 def test_bad_requests(model, options, message):
     with pytest.raises(ValueError, match=message):
         prune(model, **options)
+
+
+def test_an_activation_layer_that_has_not_run_yet():
+    prelu = layers.PReLU(keras.initializers.Constant(0.5))
+    steps = layers.Dense(4), bn(), layers.Activation(prelu), layers.Dense(2, layers.PReLU())
+    model = chain((3,), *steps)
+    zero(model, {"bn": [1]})
+    pruned = prune(model, channels={"bn": [1]}, verbose=False)
+    assert widths(pruned) == {"bn": 3}
+    assert_close(outputs(pruned), outputs(model))

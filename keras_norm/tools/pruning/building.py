@@ -41,7 +41,7 @@ def _narrower(operation: keras.Operation, changes: dict[str, Any]) -> keras.Oper
 def _fill(layer: keras.Layer, twin: keras.Layer, change: Change, kept: np.ndarray) -> None:
     activation = activation_of(twin)
     if isinstance(activation, keras.Layer):
-        if not activation.built:
+        if layer.activation.built and not activation.built:
             activation.build(compat.nodes_of(twin)[0].outputs[0].shape)
         _restore_initializers(layer.activation, activation)
     _restore_initializers(layer, twin)
@@ -78,6 +78,6 @@ def build(trace: Trace, kept: np.ndarray) -> keras.Model:
             rewriter.input_shapes[key] = tuple(shape)
     model = rewriter.build()
     for layer, twin in twins.items():
-        if getattr(layer, "variables", None):
+        if isinstance(layer, keras.Layer):
             _fill(layer, twin, trace.changes[layer], kept)
     return model

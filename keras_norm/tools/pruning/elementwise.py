@@ -64,6 +64,9 @@ def activate(registry: Registry, visit: Visit, flow: Flow, activation: Any) -> F
     kind = kind_of(activation) if isinstance(activation, keras.Layer) else None
     if kind == "Activation":
         return activate(registry, visit, flow, activation_of(activation))
+    if kind == "PReLU" and not activation.built:  # Inside a layer, until the model first runs.
+        known = values.unless(flow.values, flow.values[values.CONSTANT] < 0)
+        return flow._replace(values=np.maximum(known, 0))
     if kind == "PReLU":
         alpha = wide(activation.alpha)
         slope, uneven = per_channel(alpha, flow.axis)
