@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import tree
 
-from keras_norm.models import compat
+from keras_norm.models import compat, editing
 from keras_norm.models.graph import Call, Graph, obstacle, why_no_graph
 from keras_norm.models.layers import check_model, layer_paths
 from keras_norm.tools import classes, modes
@@ -37,6 +37,7 @@ class Rewriter:
 
     def __init__(self, model: keras.Model, tool: str, for_inference: bool = False) -> None:
         check_model(model)
+        editing.finish_steps(editing.models_in(model))
         self._for_inference = for_inference
         if problem := self._obstacle(model):
             raise ValueError(

@@ -385,3 +385,14 @@ def test_a_partial_as_an_activation(tool):
     last = layers.Dense(2, functools.partial(keras.activations.leaky_relu, negative_slope=0.5))
     model = with_a_dead_channel(chain((3,), layers.Dense(4, "tanh"), Stock(name="norm"), last))
     assert_same_outputs(tool(model), model)
+
+
+@pytest.mark.backends("jax")
+def test_pruning_between_two_steps_sees_the_latest_weights():
+    model, pruned = chain((3,), layers.Dense(4), Stock(name="norm"), layers.Dense(3)), []
+    model.compile("sgd", "mse")
+    callback = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: pruned.append(prune_first_channel(model))
+    )
+    model.fit(sample(model), sample(model), batch_size=3, callbacks=[callback], verbose=0)
+    assert_same_outputs(pruned[-1], prune_first_channel(model))
