@@ -285,3 +285,28 @@ def test_an_activation_layer_that_has_not_run_yet():
     pruned = prune(model, channels={"bn": [1]}, verbose=False)
     assert widths(pruned) == {"bn": 3}
     assert_close(outputs(pruned), outputs(model))
+
+
+class Head(layers.Dense):
+    def __init__(self, classes, **kwargs):
+        super().__init__(2 * classes, **kwargs)
+
+
+class QuickNorm(layers.BatchNormalization):
+    def __init__(self, **kwargs):
+        super().__init__(momentum=0.5, **kwargs)
+
+
+class Gelu(layers.Dense):
+    def __init__(self, units, activation="gelu", **kwargs):
+        super().__init__(units, activation, **kwargs)
+
+
+def test_channels_stay_at_a_subclass_that_cannot_be_made_narrower(capsys):
+    steps = layers.Dense(8), QuickNorm(name="quick"), Gelu(8), bn("free"), layers.Dense(8), bn()
+    model = chain((3,), *steps, Head(2))
+    zero(model, {"free": [1]})
+    pruned = prune(model, 0.05, multiple_of=1)
+    assert widths(pruned) == {"quick": 8, "free": 7, "bn": 8}
+    assert capsys.readouterr().out.count("has a constructor that cannot make it narrower") == 2
+    assert_close(outputs(pruned), outputs(model))

@@ -10,8 +10,8 @@ from keras import tree
 
 from keras_norm.layers import CrossMapNormalization
 from keras_norm.models.graph import Call, Graph
-from keras_norm.models.layers import NORMS, is_frozen
-from keras_norm.tools import linear
+from keras_norm.models.layers import NORMS, is_frozen, overrides
+from keras_norm.tools import copying, linear
 from keras_norm.tools.pruning import elementwise, layout, products, scaling
 from keras_norm.tools.pruning.channels import Cost, Flow, NotFollowed, Registry, Visit
 from keras_norm.tools.pruning.kinds import kind_of
@@ -76,6 +76,21 @@ def _sized_outputs(call: Call, sized: dict[int, keras.KerasTensor]) -> list[kera
         except (ValueError, TypeError, RuntimeError):  # The nominal size does not suit the model.
             outputs = call.outputs
     return list(map(_sized, outputs))
+
+
+def _can_be_remade(layer: keras.Layer) -> bool:
+    """A subclass's constructor may refuse the layer's configuration, or choose its own width."""
+    if not overrides(layer, "__init__"):
+        return True
+    step = getattr(layer, "groups", 1)
+    widths = {
+        key: getattr(layer, key) + step for key in ("units", "filters") if hasattr(layer, key)
+    }
+    try:
+        twin = copying.from_config(layer, **widths)
+    except copying.CopyError:
+        return False
+    return all(getattr(twin, key) == width for key, width in widths.items())
 
 
 class Trace(Registry):
@@ -144,6 +159,8 @@ class Trace(Registry):
         if operation not in self.rewriter.calls_of:
             raise NotFollowed("the model's class makes anew when it is loaded")
         kind = kind_of(operation)
+        if kind and isinstance(operation, keras.Layer) and not _can_be_remade(operation):
+            raise NotFollowed("has a constructor that cannot make it narrower")
         if kind == "norm":
             in_training = operation in self.rewriter.in_training and not is_frozen(operation)
             return functools.partial(scaling.norm, in_training=in_training)
