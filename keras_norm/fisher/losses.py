@@ -59,6 +59,10 @@ def read(model: keras.Layer, loss: Any, loss_weights: Any) -> Any:
             loss_weights = compat.compiled_loss_weights(model)
     if all(leaf is None for leaf in keras.tree.flatten(loss)):
         raise arguments.invalid("loss", loss, f"given if the model has none compiled: {_CHOICES}")
+    names = getattr(model, "output_names", None) or ()
+    listed = isinstance(loss_weights, list | tuple) and len(loss_weights) == len(names)
+    if listed and isinstance(loss, dict) and set(loss) == set(names):
+        loss_weights = dict(zip(names, loss_weights, strict=True))  # In the outputs' order.
     if isinstance(loss, dict) and isinstance(loss_weights, dict):
         loss = dict(loss)  # Both then flatten in the order of their sorted keys.
         loss_weights = {**dict.fromkeys(loss), **loss_weights}

@@ -217,6 +217,14 @@ def test_several_outputs_with_loss_weights(form):
 
 
 @once
+def test_a_list_of_weights_for_named_losses_follows_the_outputs():
+    model, first, second = _three_heads(False)
+    model.compile(loss={"a": "mse", "unused": None, "z": LOGITS}, loss_weights=[2.0, None, 0.25])
+    result = estimate(model, X, sample_weight={"z": Y}, mode="exact", approx="full")
+    assert_close(dense(result), 2 * first + 0.25 * second, 1e-4)
+
+
+@once
 def test_several_outputs_draw_independent_labels_and_take_labels_by_name():
     inputs = keras.Input((1,))
     hidden = ScaleShift(scale=False, name="norm")(inputs)
