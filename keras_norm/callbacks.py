@@ -16,6 +16,9 @@ __all__ = ["Recalibrate"]
 Logs = dict[str, Any] | None
 
 _SAMPLED_VALUES = 64
+_CHECKPOINTS = tuple(  # Older Keras has only the first.
+    getattr(keras.callbacks, name, ()) for name in ("ModelCheckpoint", "OrbaxCheckpoint")
+)
 
 
 def _dispatching_list() -> keras.callbacks.CallbackList | None:
@@ -125,7 +128,7 @@ class _Between(keras.callbacks.Callback):
     def __init__(self, owner: Recalibrate, following: keras.callbacks.Callback | None) -> None:
         super().__init__()
         self._owner = owner
-        is_checkpoint = isinstance(following, keras.callbacks.ModelCheckpoint)
+        is_checkpoint = isinstance(following, _CHECKPOINTS)
         self._saves = is_checkpoint and getattr(following, "save_freq", None) == "epoch"
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:

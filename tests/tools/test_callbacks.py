@@ -124,6 +124,18 @@ def test_checkpoints_are_calibrated_in_any_order(model, order, validate, on_epoc
         assert_calibrated(model)
 
 
+@pytest.mark.skipif(not hasattr(keras.callbacks, "OrbaxCheckpoint"), reason="needs a newer Keras")
+def test_an_orbax_checkpoint_is_calibrated(model, tmp_path, monkeypatch):
+    pytest.importorskip("orbax.checkpoint")
+    checkpoint, saved = keras.callbacks.OrbaxCheckpoint(str(tmp_path)), []
+    monkeypatch.setattr(checkpoint, "on_epoch_end", lambda *_: saved.append(model.get_weights()))
+    fit(model, [checkpoint, Recalibrate(X)], validate=False)
+    assert len(saved) == 2
+    for weights in saved:
+        model.set_weights(weights)
+        assert_calibrated(model)
+
+
 def test_weights_that_a_later_callback_restores_are_calibrated(model):
     stopping = EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
     fit(model, [Recalibrate(X), stopping], validate=False)
