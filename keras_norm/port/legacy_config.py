@@ -80,6 +80,7 @@ def _modernize_arguments(name: str, config: dict[str, Any], is_custom: bool) -> 
 def _modernize_model(entry: Entry) -> None:
     if isinstance(entry["config"], list):  # A Sequential from before Keras 2.2.3.
         entry["config"] = {"name": "sequential", "layers": entry["config"]}
+    entry.pop("registered_name", None)  # `to_json` writes one, which Keras 3 refuses for its own.
     config, layers = entry["config"], entry["config"]["layers"]
     shapes = [layer["config"].get("batch_input_shape") for layer in layers]
     for layer in layers:
@@ -100,6 +101,8 @@ def _modernize_model(entry: Entry) -> None:
     if layers and shapes[0] and layers[0]["class_name"] != "InputLayer":
         first = {"batch_input_shape": shapes[0], "dtype": layers[0]["config"].get("dtype")}
         layers.insert(0, {"class_name": "InputLayer", "config": first})
+    elif layers and shapes[0]:
+        layers[0].pop("module", None)  # Keras 3 builds the model only if a layer has the old form.
 
 
 def _references(value: Any) -> Iterator[list[Any]]:

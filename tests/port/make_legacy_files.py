@@ -111,6 +111,9 @@ def models(keras):
     x = norm()(layers.Dense(3)(norm()(x, training=True)))
     yield "modes", keras.Model(inputs, chain((3,), norm(), name="head")(x, training=False))
 
+    base = chain((3,), layers.Dense(3), norm(), name="base")
+    yield "stacked", keras.Sequential([base, layers.Dense(2), norm()])
+
 
 def main():
     import tf_keras as keras
@@ -132,6 +135,8 @@ def main():
         if name == "modes":
             (FOLDER / "modes.json").write_text(model.to_json())
             model.save_weights(FOLDER / "modes_weights.h5")
+        if name == "stacked":
+            (FOLDER / "stacked.json").write_text(model.to_json())
         x = results[f"{name}/x"] = rng.normal(1, 2, (8, *model.input_shape[1:])).astype("float32")
         for stage, training in [("before", False), ("training", True), ("after", False)]:
             results[f"{name}/{stage}"] = np.asarray(model(x, training=training))

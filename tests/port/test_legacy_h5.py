@@ -157,6 +157,12 @@ def test_a_json_file_and_weights_whose_layers_have_other_names(weights, tmp_path
     assert_close(model(RESULTS["modes/x"]), RESULTS["modes/before"])
 
 
+def test_a_json_file_of_a_sequential_model_that_holds_a_functional_one():
+    model = port.load_legacy_h5(FOLDER / "stacked.json", weights=FOLDER / "stacked.h5")
+    assert model.built
+    assert_close(model(RESULTS["stacked/x"]), RESULTS["stacked/before"])
+
+
 @EAGER
 @pytest.mark.parametrize(
     ("weights", "message"),
