@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,12 @@ from keras_norm.backends.keras_compat import change_class
 from keras_norm.layers import MovingStatsNormalization
 from keras_norm.models.layers import NORMS, layer_paths, user_classes
 from keras_norm.port import legacy_config
-from keras_norm.port.legacy_layers import FixedMode, PooledTimeDistributed, UnmaskedNormalization
+from keras_norm.port.legacy_layers import (
+    MASK_PASSING,
+    FixedMode,
+    PooledTimeDistributed,
+    UnmaskedNormalization,
+)
 from keras_norm.tools import masks
 
 FilePath = str | os.PathLike[str]
@@ -60,7 +66,9 @@ def load_legacy_h5(
         if not _names(groups, "layer_names"):
             raise arguments.invalid(*source, "a file with weights in the HDF5 layout of tf.keras 2")
         unwrapped = legacy_config.modernize(config, custom_objects or {}, strided)
-        model = keras.saving.deserialize_keras_object(config, custom_objects, safe_mode)
+        with warnings.catch_warnings():  # `_keep_behaviour` sees to the masks.
+            warnings.filterwarnings("ignore", "Layer .* will therefore destroy the mask")
+            model = keras.saving.deserialize_keras_object(config, custom_objects, safe_mode)
         _load_weights(model, groups, by_order=weights is not None)
     _keep_behaviour(model, unwrapped)
     return model
@@ -106,6 +114,9 @@ def _keep_behaviour(model: keras.Model, unwrapped: set[str]) -> None:
                 change_class(layer, PooledTimeDistributed)
         elif layer.weights and hasattr(layer, "finalize_state"):
             layer.finalize_state()
+        ends_mask = has_masks and type(layer) in MASK_PASSING and not layer.supports_masking
+        if ends_mask and getattr(layer, "return_sequences", True):
+            change_class(layer, MASK_PASSING[type(layer)])
     _repeat_updates(model, 1)
 
 

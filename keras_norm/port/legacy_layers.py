@@ -8,6 +8,35 @@ from keras import ops
 
 from keras_norm.layers import MovingStatsNormalization
 from keras_norm.maths import Tensor
+from keras_norm.models.layers import layer_paths
+
+
+class _PassesMask:
+    """Keras 3.16 ends a mask at its layers for sequences, where tf.keras passes it on."""
+
+    supports_masking = property(lambda _: True, lambda *_: None)
+
+
+@keras.saving.register_keras_serializable("keras_norm")
+class MaskPassingTimeDistributed(_PassesMask, keras.layers.TimeDistributed):
+    """`TimeDistributed` that passes its mask on."""
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> Tensor:
+        inner = (layer for layer in layer_paths(self.layer) if not isinstance(layer, keras.Model))
+        if previous_mask is None or all(layer.supports_masking for layer in inner):
+            return previous_mask
+        within_step = tuple(range(2, len(previous_mask.shape)))
+        return ops.any(previous_mask, axis=within_step) if within_step else previous_mask
+
+
+_RECURRENT = ("RNN", "SimpleRNN", "GRU", "LSTM", "Bidirectional", *(f"ConvLSTM{n}D" for n in "123"))
+MASK_PASSING = {keras.layers.TimeDistributed: MaskPassingTimeDistributed} | {
+    base: keras.saving.register_keras_serializable("keras_norm")(
+        type(f"MaskPassing{base.__name__}", (_PassesMask, base), {"__module__": __name__})
+    )
+    for base in (getattr(keras.layers, name) for name in _RECURRENT)
+}
+"""For each of those layers, a subclass, because a saved model would forget a mere attribute."""
 
 
 @keras.saving.register_keras_serializable("keras_norm")
@@ -31,7 +60,7 @@ class UnmaskedNormalization(MovingStatsNormalization):
 
 
 @keras.saving.register_keras_serializable("keras_norm")
-class PooledTimeDistributed(keras.layers.TimeDistributed):
+class PooledTimeDistributed(MaskPassingTimeDistributed):
     """`TimeDistributed` that trains on all time steps as one batch, so that norms pool them."""
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:

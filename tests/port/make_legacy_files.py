@@ -114,6 +114,21 @@ def models(keras):
     base = chain((3,), layers.Dense(3), norm(), name="base")
     yield "stacked", keras.Sequential([base, layers.Dense(2), norm()])
 
+    yield (
+        "sequences",
+        chain(
+            (4, 2),
+            layers.ReLU(threshold=2.0),
+            layers.Masking(),
+            layers.Bidirectional(layers.SimpleRNN(2, "linear", return_sequences=True)),
+            norm(),
+            layers.TimeDistributed(layers.Dense(2)),
+            norm(),
+            layers.SimpleRNN(2, "linear", return_sequences=True),
+            layers.GlobalAveragePooling1D(),
+        ),
+    )
+
 
 def main():
     import tf_keras as keras
