@@ -19,6 +19,7 @@ from keras_norm.port.legacy_layers import (
     FixedMode,
     PooledTimeDistributed,
     UnmaskedNormalization,
+    legacy_hard_sigmoid,
 )
 from keras_norm.tools import masks
 
@@ -117,6 +118,9 @@ def _keep_behaviour(model: keras.Model, unwrapped: set[str]) -> None:
         ends_mask = has_masks and type(layer) in MASK_PASSING and not layer.supports_masking
         if ends_mask and getattr(layer, "return_sequences", True):
             change_class(layer, MASK_PASSING[type(layer)])
+        for name in ("activation", "recurrent_activation"):
+            if vars(layer).get(name) is keras.activations.hard_sigmoid:
+                setattr(layer, name, legacy_hard_sigmoid)
     _repeat_updates(model, 1)
 
 

@@ -11,6 +11,12 @@ from keras_norm.maths import Tensor
 from keras_norm.models.layers import layer_paths
 
 
+@keras.saving.register_keras_serializable("keras_norm")
+def legacy_hard_sigmoid(x: Tensor) -> Tensor:
+    """The `hard_sigmoid` of tf.keras. That of Keras 3 has a slope of 1/6."""
+    return ops.clip(0.2 * x + 0.5, 0, 1)
+
+
 class _PassesMask:
     """Keras 3.16 ends a mask at its layers for sequences, where tf.keras passes it on."""
 

@@ -129,6 +129,9 @@ def models(keras):
         ),
     )
 
+    recurrent = layers.LSTM(2, recurrent_activation="hard_sigmoid")
+    yield "gates", chain((2, 2), recurrent, norm(), layers.Activation("hard_sigmoid"))
+
 
 def main():
     import tf_keras as keras
