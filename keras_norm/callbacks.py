@@ -113,10 +113,14 @@ class Recalibrate(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._forget()
 
-    def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if batch == 0:  # Later than `on_test_begin`, where another callback may swap the weights.
-            self._found = []
+    def on_test_begin(self, logs: Logs = None) -> None:
+        # A later callback may swap the weights. The first batch would be too late: by then Keras is
+        # reading the data, and another pass over the same dataset would reshuffle or restart it.
+        self._found = []
+        if (callbacks := _dispatching_list()) is None:
             self._update(recalibrate=True)
+        elif not isinstance(callbacks.callbacks[-1], _Between):
+            callbacks.callbacks.append(_Between(self, None))
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._update(recalibrate=True)
@@ -127,7 +131,7 @@ class _Between(keras.callbacks.Callback):
 
     def __init__(self, owner: Recalibrate, following: keras.callbacks.Callback | None) -> None:
         super().__init__()
-        self._owner = owner
+        self._owner, self._is_last = owner, following is None
         is_checkpoint = isinstance(following, _CHECKPOINTS)
         self._saves = is_checkpoint and getattr(following, "save_freq", None) == "epoch"
 
@@ -136,6 +140,10 @@ class _Between(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._owner._update(recalibrate=self._saves)
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        if self._is_last:
+            self._owner._update(recalibrate=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._owner._update(recalibrate=True)

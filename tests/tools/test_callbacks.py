@@ -142,3 +142,30 @@ def test_weights_that_a_later_callback_restores_are_calibrated(model):
     assert stopping.best_epoch == 0
     assert_close(model.layers[1].kernel, stopping.best_weights[0])
     assert_calibrated(model)
+
+
+class Reshuffled(keras.utils.PyDataset):
+    order = np.arange(len(X))
+
+    def __len__(self):
+        return len(X) // 5
+
+    def __getitem__(self, index):
+        rows = self.order[5 * index : 5 * index + 5]
+        return X[rows], Y[rows]
+
+    def on_epoch_end(self):
+        self.order = self.order[::-1]
+
+
+@pytest.mark.parametrize("in_fit", [True, False])
+def test_validation_on_the_same_dataset_sees_each_example_once(model, in_fit):
+    data = Reshuffled()
+    if in_fit:
+        callbacks = [Recalibrate(data), SwapEMAWeights()]
+        history = model.fit(X, Y, 10, 1, 0, callbacks, validation_data=data)
+        loss = history.history["val_loss"][0]
+    else:
+        loss = model.evaluate(data, verbose=0, callbacks=[Recalibrate(data)])
+    assert_calibrated(model)
+    assert_close(loss, np.mean((array(model(X)) - Y) ** 2))
