@@ -106,12 +106,13 @@ class Measurer:
         """Run one batch, and note how it reaches `norms`."""
         wanted, recurrent = set(norms), self._inside(keras.layers.RNN)
         calls, problems = Counter[keras.Layer](), {}
-        seen_training = forces_training = False
+        seen_training = forces_training = seen_state = False
 
         def note(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            nonlocal seen_training, forces_training
+            nonlocal seen_training, forces_training, seen_state
             calls[layer] += 1
             seen_training |= kwargs.get("training") is True
+            seen_state |= isinstance(layer, keras.layers.RNN) and layer.stateful
             outputs = call(*args, **kwargs)
             if layer in wanted:
                 forces_training = seen_training
@@ -119,6 +120,8 @@ class Measurer:
                     ops.convert_to_numpy(outputs)
                 except Exception:  # Each backend has its own error for a value that is only traced.
                     problems[layer] = "it runs inside a traced loop, map or checkpoint"
+                if seen_state:  # `predict` carries the state from one batch to the next.
+                    problems[layer] = "it runs after a stateful recurrent layer"
                 if layer in recurrent:  # Keras traces a cell, or runs its first step twice.
                     problems[layer] = "it is inside a recurrent cell"
             return outputs

@@ -337,3 +337,15 @@ def test_an_endless_generator_stops_at_the_limit(max_bytes, message, monkeypatch
     with pytest.raises(ValueError, match=message):
         recalibrate(deep(), (X for _ in itertools.count()), max_bytes=max_bytes)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_norm_after_a_stateful_layer_is_refused():
+    first, last = Stock(), Stock(name="last")
+    inputs = keras.Input((2, 3), batch_size=4)
+    model = keras.Model(inputs, last(layers.SimpleRNN(2, stateful=True)(first(inputs))))
+    x = np.arange(48, dtype="float32").reshape(8, 2, 3)
+    with pytest.raises(ValueError, match=r"'last'.*stateful"):
+        recalibrate(model, x, batch_size=4, verbose=0)
+    last.trainable = False
+    recalibrate(model, x, batch_size=4, include_frozen=False, verbose=0)
+    assert_close(first.moving_mean, x.mean((0, 1)))
