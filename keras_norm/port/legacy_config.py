@@ -84,6 +84,8 @@ def _modernize_model(entry: Entry) -> None:
     config, layers = entry["config"], entry["config"]["layers"]
     shapes = [layer["config"].get("batch_input_shape") for layer in layers]
     for layer in layers:
+        if layer.get("module") == "keras.layers":
+            del layer["module"]  # From `to_json`. Keras 3 would not use its reader of old layers.
         if layer["class_name"] != "InputLayer":
             layer["config"].pop("batch_input_shape", None)
     if entry["class_name"] != "Sequential":
@@ -101,8 +103,6 @@ def _modernize_model(entry: Entry) -> None:
     if layers and shapes[0] and layers[0]["class_name"] != "InputLayer":
         first = {"batch_input_shape": shapes[0], "dtype": layers[0]["config"].get("dtype")}
         layers.insert(0, {"class_name": "InputLayer", "config": first})
-    elif layers and shapes[0]:
-        layers[0].pop("module", None)  # Keras 3 builds the model only if a layer has the old form.
 
 
 def _references(value: Any) -> Iterator[list[Any]]:

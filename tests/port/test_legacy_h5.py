@@ -1,6 +1,8 @@
 """The files and the expected results come from tf.keras itself: see `make_legacy_files.py`."""
 
+import base64
 import json
+import marshal
 import shutil
 from pathlib import Path
 
@@ -162,6 +164,19 @@ def test_a_json_file_of_a_sequential_model_that_holds_a_functional_one():
     model = port.load_legacy_h5(FOLDER / "stacked.json", weights=FOLDER / "stacked.h5")
     assert model.built
     assert_close(model(RESULTS["stacked/x"]), RESULTS["stacked/before"])
+
+
+def test_a_lambda_in_a_json_file_needs_safe_mode_off(tmp_path):
+    config = json.loads((FOLDER / "stacked.json").read_text())
+    code = base64.b64encode(marshal.dumps((lambda x: -x).__code__)).decode()
+    options = {"name": "negate", "function": [code, None, None], "function_type": "lambda"}
+    entry = {"module": "keras.layers", "class_name": "Lambda", "config": options}
+    config["config"]["layers"].append(entry)
+    (path := tmp_path / "model.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="safe_mode"):
+        port.load_legacy_h5(path, weights=FOLDER / "stacked.h5")
+    model = port.load_legacy_h5(path, weights=FOLDER / "stacked.h5", safe_mode=False)
+    assert_close(model(RESULTS["stacked/x"]), -RESULTS["stacked/before"])
 
 
 @EAGER
