@@ -17,3 +17,7 @@ _BACKEND: Backend = (
 def current() -> Backend:
     """What we need of Keras's backend. Those that do not train get the portable behaviour."""
     return _BACKEND
+
+
+as_written = _BACKEND.as_written
+"""Decorates what users call on tensors, perhaps from a traced function of their own."""

@@ -127,6 +127,10 @@ class Backend:
     def colocate(self, variables: Sequence[keras.Variable]) -> None:
         """Have the other `variables` follow the first, if the user has moved it to a device."""
 
+    def as_written(self, function: T) -> T:
+        """`function`, marked so that no tracer rewrites its source or that of what it calls."""
+        return function
+
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A pure function of tensors, compiled as `fit` would by default."""
         return function

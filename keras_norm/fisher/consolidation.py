@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_norm import backends
 from keras_norm.fisher import sites
 from keras_norm.maths import Tensor, working_dtype
 from keras_norm.models.layers import overrides
@@ -62,6 +63,7 @@ class Consolidated(keras.Model):
             )
         return super().make_train_function(force)
 
+    @backends.as_written
     def penalty(self) -> Tensor:
         """The penalty at the present weights, as a differentiable scalar."""
         layers, total = list(sites.candidates(self.model).values()), 0

@@ -56,6 +56,7 @@ class CrossMapNormalization(NormalizationLayer):
     def build(self, input_shape: Any) -> None:
         cross_map.window_axes(self.axis, arguments.window(self.size), input_shape)
 
+    @backends.as_written
     def call(self, inputs: Tensor) -> Tensor:
         if not backends.current().is_dense(inputs):
             first = min(axes.resolve("axis", self.axis, inputs.shape))

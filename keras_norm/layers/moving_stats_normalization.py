@@ -260,6 +260,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
                 return y
         return super().__call__(*args, **kwargs)
 
+    @backends.as_written
     def call(
         self,
         inputs: Tensor,

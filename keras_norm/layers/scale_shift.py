@@ -160,6 +160,7 @@ class ScaleShift(NormalizationLayer):
         *_, exact = self._operands(inputs, scale, shift)
         return keras.KerasTensor(inputs.shape, dtype_of(inputs) if exact else self.compute_dtype)
 
+    @backends.as_written
     def call(self, inputs: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
         if not backends.current().is_dense(inputs):
             varying = axes.complement(self._gamma_lacks, len(inputs.shape)) * (self.scale is True)

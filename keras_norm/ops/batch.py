@@ -33,6 +33,7 @@ def _per_feature(name: str, value: Any, x: Tensor, kept: axes.Axes, dtype: str) 
     return tensors.cast(value, dtype)
 
 
+@backends.as_written
 def moments(
     x: Tensor,
     axis: axes.AxisArgument | None = axes.LAST,
@@ -79,6 +80,7 @@ def moments(
     return mean, variance
 
 
+@backends.as_written
 def batch_norm(
     x: Tensor,
     gamma: Tensor = None,

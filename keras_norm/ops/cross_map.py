@@ -27,6 +27,7 @@ def window_axes(axis: Any, window: tuple[int, int], shape: Sequence[Any]) -> axe
     return resolved
 
 
+@backends.as_written
 def cross_map_norm(
     x: Tensor,
     size: int | Sequence[int] = 5,

@@ -57,6 +57,7 @@ def _in_dtype(operand: Any, dtype: str) -> Tensor:
     return None if operand is None else tensors.cast(operand, dtype)
 
 
+@backends.as_written
 def scale_shift(
     x: Tensor,
     scale: Any = None,

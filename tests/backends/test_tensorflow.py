@@ -202,6 +202,22 @@ def test_dropped_models_leave_no_graphs_behind():
     assert counts[2] == counts[1]
 
 
+def test_autograph_leaves_our_code_alone(monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")  # Its warnings become errors.
+    norm, maps = MovingStatsNormalization(), CrossMapNormalization()
+    norm.build(X.shape), maps.build(X.shape)
+
+    @tf.function
+    def users_function(x):
+        by_ops = ops.batch_norm(x), ops.cross_map_norm(x), ops.moments(x)[0]
+        return by_ops, norm(x, training=True), norm.call(x, training=True), maps.call(x)
+
+    (y, mapped, mean), *by_layers = users_function(X)
+    assert_close(mean, np.float64(X).mean((0, 1)))
+    assert_close(y, reference.batch_norm(X, np.ones(30), np.zeros(30), (0, 1)))
+    assert_close(np.stack(by_layers), [y, y, mapped])
+
+
 @pytest.mark.parametrize("autograph", [False, True])
 def test_a_users_function_with_the_name_of_a_keras_step_is_saved_without_kernels(
     tmp_path, autograph

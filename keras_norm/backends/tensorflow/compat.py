@@ -47,6 +47,11 @@ def traces_a_keras_step() -> bool:
     return frame is not None and frame.f_globals.get("__name__", "").startswith("keras.")
 
 
+def exempt_from_autograph(function: Any) -> None:
+    """What `do_not_convert` does, without a wrapper around every eager call."""
+    function.autograph_info__ = None
+
+
 def is_recomputing() -> bool:
     return stack.is_within(lambda frame: frame.f_code.co_name == "inner_recompute_grad")
 
