@@ -52,6 +52,8 @@ class Replicas(NamedTuple):
 
 
 class Backend:
+    heeds_readers = False  # Whether `Step.read_elementwise` is worth finding out.
+
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         """The operation's results, by the implementation that the table chooses."""
         tensors = list(map(keras.ops.convert_to_tensor, inputs.values()))
@@ -76,17 +78,12 @@ class Backend:
         return None
 
     def run_and_update(
-        self,
-        operation: Operation,
-        inputs: Tensors,
-        implementation: str,
-        rate: float,
-        state: Tensors,
+        self, step: Step, inputs: Tensors, state: Tensors, implementation: str
     ) -> tuple[Tensor, Tensors]:
-        """The `y` of a `BatchNorm`, and the next `state` unless that was written in place."""
-        results = self.run(operation, inputs, implementation)
+        """The `y` of a step with a rate, and the next `state` unless that was written in place."""
+        results = self.run(step.operation, inputs, implementation)
         measured = unstack(results["statistics"])
-        return results["y"], self.updated(measured, state, moving_average.Rule(rate))
+        return results["y"], self.updated(measured, state, moving_average.Rule(step.rate))
 
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
         """`moving_average.updated`, unless this call repeats an earlier one for its gradient."""

@@ -59,6 +59,11 @@ def mask_of(tensor: Tensor) -> Tensor:
     return sys.modules["keras.src.backend.common.masking"].get_keras_mask(tensor)
 
 
+def readers_of(layer: keras.Layer) -> list[keras.Operation]:
+    """The operations that have been called on the layer's symbolic outputs."""
+    return [node.operation for node in layer._outbound_nodes]
+
+
 def is_inferring_shapes() -> bool:
     """Whether Keras runs this call only to learn the shapes of its outputs."""
     return stack.is_within(lambda frame: frame.f_code.co_name == "compute_output_spec")

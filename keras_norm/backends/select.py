@@ -24,6 +24,7 @@ OTHER_THRESHOLDS: dict[tuple[str, type], int] = {
     ("torch", BatchNorm): 1,  # One call in place of some thirty.
 }
 
+_SMALLEST_OUTPUT_FOR_UNKNOWN_READERS = 1 << 19  # Below it, a pass more still beats stock Keras.
 _LONGEST_NATIVE_SUM_ON_A_CPU = 1 << 14  # PyTorch's CPU loops add float32 values in sequence.
 _WIDEST_POOLING_WINDOW = 65
 
@@ -107,12 +108,32 @@ def why_numba_is_unavailable() -> str | None:
     return _warned(cpu.why_unavailable())
 
 
+def _may_reach(shape: Shape, elements: int) -> bool:
+    known = [n for n in shape if n is not None]
+    return len(known) < len(shape) or math.prod(known) >= elements
+
+
 def _numba_pays(request: Request) -> bool:
-    step, shape = request.step, request.shapes["x"]
+    step = request.step
     if request.compiled and step.operation.elementwise and not step.is_backward:
         return False
-    known = [n for n in shape if n is not None]
-    return len(known) < len(shape) or math.prod(known) >= numba_threshold(step)
+    return _may_reach(request.shapes["x"], numba_threshold(step))
+
+
+def leaves_output_to_compiler(implementation: str, request: Request) -> bool:
+    """Whether a CPU kernel should only measure, so that XLA can fuse `y` with what reads it.
+
+    That saves two passes before an activation or a sum, and costs a little before anything else.
+    """
+    step, operation = request.step, request.step.operation
+    if implementation != "auto" or not request.compiled or step.is_backward:
+        return False
+    if not isinstance(operation, BatchNorm) or operation.activation.name != "linear":
+        return False
+    if step.read_elementwise is None:
+        large = _may_reach(request.shapes["x"], _SMALLEST_OUTPUT_FOR_UNKNOWN_READERS)
+        return large and "residual" not in step.inputs
+    return step.read_elementwise
 
 
 def _why_not_native(request: Request) -> str | None:

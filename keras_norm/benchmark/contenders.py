@@ -114,8 +114,10 @@ def _unfused(case: Case) -> list[keras.Layer]:
 
 def stack(case: Case, make: Maker, mask: Tensor = None) -> Subject:
     layers = [layer for _ in range(case.depth) for layer in make(case)]
-    for layer in layers:
-        layer.build([case.shape] * 2 if isinstance(layer, keras.layers.Add) else case.shape)
+    # Connected as in a functional model, where a convolution or the like reads the result.
+    x = residual = keras.Input(batch_shape=case.shape, dtype=case.dtype)
+    for layer in (*layers, keras.layers.Dense(1)):
+        x = layer([x, residual] if isinstance(layer, keras.layers.Add) else x)
     arguments = {"training": case.training} if case.layer == BATCH_NORM else {}
     return of_layers(layers, **arguments, **({} if mask is None else {"mask": mask}))
 

@@ -12,12 +12,13 @@ from keras import ops
 from keras_norm import arguments, axes, backends
 from keras_norm.backends import keras_compat
 from keras_norm.layers.base import NormalizationLayer, weight_objects
+from keras_norm.layers.readers import is_read_elementwise
 from keras_norm.layers.warmup import Warmup
 from keras_norm.maths import Tensor, Tensors, dtype_of, statistics, working_dtype
 from keras_norm.maths.activations import LINEAR, Activation
 from keras_norm.maths.batch_norm import renormalize
 from keras_norm.maths.moving_average import Rule
-from keras_norm.maths.operations import BatchNorm, Normalize
+from keras_norm.maths.operations import BatchNorm, Normalize, Step
 from keras_norm.maths.statistics import Statistics
 from keras_norm.ops import activations, replicas, tensors
 from keras_norm.ops.batch import check_virtual_batch_size
@@ -322,8 +323,13 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
             and isinstance(self.momentum, float)
             and dtype_of(values[0]) == dtype
         ):
-            operation, rate = BatchNorm(*options), 1 - self.momentum
-            y, state = backend.run_and_update(operation, operands, self.implementation, rate, state)
+            step = Step(
+                BatchNorm(*options), tuple(operands), False, 1 - self.momentum, tuple(state)
+            )
+            if backend.heeds_readers:
+                applied_apart = activations.recognize(self.activation, self.compute_dtype) is None
+                step = step._replace(read_elementwise=applied_apart or is_read_elementwise(self))
+            y, state = backend.run_and_update(step, operands, state, self.implementation)
         else:
             y, measured = Training(
                 *options,

@@ -115,6 +115,23 @@ def batch_norm(
     return {"y": y, "statistics": ops.stop_gradient(statistics.stacked())}
 
 
+def batch_norm_output(
+    statistics: Tensor,
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    residual: Tensor = None,
+    mask: Tensor = None,
+    *,
+    reduced: Axes,
+    epsilon: float,
+    activation: Activation,
+) -> Tensor:
+    """The `y` of `batch_norm` from its statistics. Only `batch_norm_gradients` has its gradient."""
+    affine = standardizing(unstack(statistics), gamma, beta, epsilon)
+    return _output(x, _aligned(affine, x, reduced), residual, mask, activation)
+
+
 class _Gradients(NamedTuple):
     """Those of an `Affine` step's output, scale and shift, and of the residual if there is one."""
 

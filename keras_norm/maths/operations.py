@@ -136,10 +136,12 @@ class Step(NamedTuple):
 
     Attributes:
         inputs: The names of the operation's inputs that are present, `x` first.
-        rate: If given, a forward `BatchNorm` also does what `moving_average.updated` does with
-            this rate. Then `state` names the tensors of `STATE` that are present.
+        rate: If given, a step that measures statistics also does what `moving_average.updated` does
+            with this rate. Then `state` names the tensors of `STATE` that are present.
         returns_state: Whether the updated state is among the results. Otherwise it is written in
             place.
+        read_elementwise: Whether only elementwise operations read `y`, if that is known. It
+            decides speed, and no result.
     """
 
     operation: Operation
@@ -148,6 +150,7 @@ class Step(NamedTuple):
     rate: float | None = None
     state: tuple[str, ...] = ()
     returns_state: bool = False
+    read_elementwise: bool | None = None
 
     @property
     def differentiable(self) -> tuple[str, ...]:
@@ -187,6 +190,17 @@ class Step(NamedTuple):
             state = moving_average.updated(measured, state, moving_average.Rule(self.rate))
             results |= {f"next_{name}": tensor for name, tensor in state.items()}
         return [results[name] for name in self.results]
+
+    def output_by_formula(
+        self, execute: Callable[["Step", Sequence[Tensor]], Sequence[Tensor]], *arguments: Tensor
+    ) -> list[Tensor]:
+        """The results of a forward `BatchNorm`, of which `execute` gives all but `y`."""
+        named, options = dict(zip(self.arguments, arguments, strict=True)), self.operation.__dict__
+        data = tuple([name for name in ("x", "mask") if name in named])
+        measuring = self._replace(operation=Measure(options["reduced"]), inputs=data)
+        stacked, *state = execute(measuring, [named[name] for name in measuring.arguments])
+        inputs = {name: named[name] for name in self.inputs}
+        return [batch_norm.batch_norm_output(stacked, **inputs, **options), stacked, *state]
 
     def next_state(self, results: Sequence[Tensor]) -> Tensors:
         """The updated state among the `results` of a step that returns it, by its old names."""

@@ -185,3 +185,11 @@ def test_pytorch():
     targets = [torch.zeros(2), torch.zeros(())]
     compat.copy_each(targets, [torch.ones(2), torch.ones(())])
     assert sum(targets).tolist() == [2, 2]
+
+
+def test_the_readers_of_a_layer():
+    first, second = keras.layers.Dense(2), keras.layers.ReLU()
+    hidden = first(keras.Input((3,)))
+    assert keras_compat.readers_of(first) == []
+    second(hidden)
+    assert keras_compat.readers_of(first) == [second]

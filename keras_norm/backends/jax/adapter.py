@@ -57,8 +57,12 @@ def _is_exported(x: Tensor) -> bool:
 
 
 class Adapter(Backend):
+    heeds_readers = True
+
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         step, tensors = Step(operation, tuple(inputs)), list(inputs.values())
+        if not isinstance(inputs["x"], jax.core.Tracer):  # An eager call is fused with nothing.
+            step = step._replace(read_elementwise=False)
         if _is_exported(inputs["x"]):
             select.choose(implementation, request_for(step, tensors, why_plain="it is exported"))
             results = for_export(step, _constants(inputs)).by_formula(*tensors)
@@ -67,17 +71,12 @@ class Adapter(Backend):
         return dict(zip(operation.results, results, strict=True))
 
     def run_and_update(
-        self,
-        operation: Operation,
-        inputs: Tensors,
-        implementation: str,
-        rate: float,
-        state: Tensors,
+        self, step: Step, inputs: Tensors, state: Tensors, implementation: str
     ) -> tuple[Tensor, Tensors]:
         # The rate is compiled into a step, and eager calls may each have another.
         if not isinstance(state["moving_mean"], jax.core.Tracer) or _is_exported(inputs["x"]):
-            return super().run_and_update(operation, inputs, implementation, rate, state)
-        step = Step(operation, tuple(inputs), rate=rate, state=tuple(state), returns_state=True)
+            return super().run_and_update(step, inputs, state, implementation)
+        step = step._replace(returns_state=True)
         results = _run(step, implementation, *inputs.values(), *state.values())
         return results[0], step.next_state(results)
 

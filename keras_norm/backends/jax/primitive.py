@@ -126,11 +126,17 @@ def _connect() -> str | None:
     return None
 
 
-def _by_kernel(*arguments: Tensor, step: Step) -> Any:
+def _call_kernel(step: Step, arguments: Sequence[Tensor]) -> Any:
     settings = cpu_kernels("dispatch").settings(step, arguments[0].dtype.name)
     target = cpu_kernels("runtime.xla_bridge").TARGET
     call = jax.ffi.ffi_call(target, _result_types(*arguments, step=step))
     return call(*arguments, settings=settings)
+
+
+def _by_kernel(*arguments: Tensor, step: Step, leaves_output: bool) -> Any:
+    if leaves_output:
+        return step.output_by_formula(_call_kernel, *arguments)
+    return _call_kernel(step, arguments)
 
 
 def _by_formula(*arguments: Tensor, step: Step, **_: str) -> list[Tensor]:
@@ -161,7 +167,8 @@ def _lower(context: Any, *arguments: Any, step: Step, implementation: str) -> An
     )
     function: Callable[..., Any] = _by_formula
     if select.choose(implementation, request) == "numba":
-        function = _by_kernel
+        leaves_output = select.leaves_output_to_compiler(implementation, request)
+        function = functools.partial(_by_kernel, leaves_output=leaves_output)
     elif step.operation.elementwise and not (step.is_backward or reason) and device == "cpu":
         function = _as_one_loop
     return mlir.lower_fun(function)(context, *arguments, step=step)

@@ -15,7 +15,7 @@ from keras_norm.backends.base import Backend, Replicas, T, request_for
 from keras_norm.backends.tensorflow import compat, kernel_calls, placement, ragged
 from keras_norm.maths import Tensor, Tensors, moving_average
 from keras_norm.maths.operations import Operation, Step, for_export
-from keras_norm.maths.statistics import Statistics
+from keras_norm.maths.statistics import Statistics, unstack
 
 Execute = Callable[[Step, Sequence[Tensor]], list[Tensor]]
 
@@ -108,10 +108,10 @@ def _as_one_loop(y: Tensor) -> Tensor:
     return compat.custom_gradient(unchanged, y)[0]
 
 
-def _choose(step: Step, arguments: Tensors, implementation: str) -> str:
+def _request(step: Step, arguments: Tensors) -> select.Request:
     tensors = list(arguments.values())
     forward_mode = compat.in_forward_mode(tensors)  # In a graph it ignores custom gradients.
-    request = request_for(
+    return request_for(
         step,
         tensors,
         device=placement.device_kind(arguments["x"]),
@@ -120,16 +120,27 @@ def _choose(step: Step, arguments: Tensors, implementation: str) -> str:
         why_no_kernel=kernel_calls.why_not(),
         connect=kernel_calls.connect,
     )
-    return select.choose(implementation, request)
 
 
-def _run(step: Step, arguments: Tensors, chosen: str, implementation: str) -> list[Tensor]:
-    tensors, eager = list(arguments.values()), tf.executing_eagerly()
+def _by_kernel(
+    request: select.Request, implementation: str, step: Step, arguments: Sequence[Tensor]
+) -> list[Tensor]:
+    """`step` is that of the `request`, or its backward step."""
+    call = functools.partial(kernel_calls.call, implementation=implementation)
+    if select.leaves_output_to_compiler(implementation, request._replace(step=step)):
+        return step.output_by_formula(call, *arguments)
+    return call(step, arguments)
+
+
+def _run(
+    request: select.Request, arguments: Tensors, chosen: str, implementation: str
+) -> list[Tensor]:
+    step, tensors, eager = request.step, list(arguments.values()), tf.executing_eagerly()
     elementwise = step.operation.elementwise
     exportable = not (eager or placement.stays_on_this_cpu())
     execute: Execute = _by_formula
     if chosen == "numba":
-        execute = functools.partial(kernel_calls.call, implementation=implementation)
+        execute = functools.partial(_by_kernel, request, implementation)
     if chosen == "portable" or (chosen == "closed_form" and elementwise and exportable):
         results = (for_export(step) if exportable else step).by_formula(*tensors)
     elif step.differentiable and not (eager and not compat.could_possibly_record()):
@@ -137,7 +148,7 @@ def _run(step: Step, arguments: Tensors, chosen: str, implementation: str) -> li
     else:
         with compat.stop_recording():
             results = execute(step, tensors)
-    if elementwise and compat.under_xla() and not (exportable or compat.in_forward_mode(tensors)):
+    if elementwise and request.compiled and not (exportable or request.why_plain):
         return [_as_one_loop(results[0])]
     return results
 
@@ -147,24 +158,25 @@ def _as_tensors(named: Tensors) -> Tensors:
 
 
 class Adapter(Backend):
+    heeds_readers = True
+
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
-        step, inputs = Step(operation, tuple(inputs)), _as_tensors(inputs)
-        results = _run(step, inputs, _choose(step, inputs, implementation), implementation)
+        inputs = _as_tensors(inputs)
+        request = _request(Step(operation, tuple(inputs)), inputs)
+        results = _run(request, inputs, select.choose(implementation, request), implementation)
         return dict(zip(operation.results, results, strict=True))
 
     def run_and_update(
-        self,
-        operation: Operation,
-        inputs: Tensors,
-        implementation: str,
-        rate: float,
-        state: Tensors,
+        self, step: Step, inputs: Tensors, state: Tensors, implementation: str
     ) -> tuple[Tensor, Tensors]:
-        step = Step(operation, tuple(inputs), rate=rate, state=tuple(state), returns_state=True)
-        inputs, state = _as_tensors(inputs), _as_tensors(state)
-        if compat.is_recomputing() or _choose(step, inputs | state, implementation) != "numba":
-            return super().run_and_update(operation, inputs, implementation, rate, state)
-        results = _run(step, inputs | state, "numba", implementation)
+        rule, inputs = moving_average.Rule(step.rate), _as_tensors(inputs)
+        request = _request(step._replace(rate=None, state=()), inputs)
+        chosen = select.choose(implementation, request)
+        if chosen != "numba" or compat.is_recomputing():
+            y, stacked = _run(request, inputs, chosen, implementation)
+            return y, self.updated(unstack(stacked), state, rule)
+        request = request._replace(step=step._replace(returns_state=True))
+        results = _run(request, inputs | _as_tensors(state), chosen, implementation)
         return results[0], step.next_state(results)
 
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:

@@ -98,16 +98,10 @@ class Adapter(Backend):
         return dict(zip(operation.results, results, strict=True))
 
     def run_and_update(
-        self,
-        operation: Operation,
-        inputs: Tensors,
-        implementation: str,
-        rate: float,
-        state: Tensors,
+        self, step: Step, inputs: Tensors, state: Tensors, implementation: str
     ) -> tuple[Tensor, Tensors]:
         if not _updates_in_place(state["moving_mean"]):
-            return super().run_and_update(operation, inputs, implementation, rate, state)
-        step = Step(operation, tuple(inputs), False, rate, tuple(state))
+            return super().run_and_update(step, inputs, state, implementation)
         return _run_eagerly(step, _on_one_device(inputs), state, implementation)[0], {}
 
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:

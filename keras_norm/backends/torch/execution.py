@@ -40,15 +40,12 @@ def update_in_place(measured: statistics.Statistics, state: Tensors, rate: float
 
 
 def _by_formula(step: Step) -> Execute:
-    stateless, inputs = Step(step.operation, step.inputs, step.is_backward), len(step.inputs)
-
     def execute(arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        if step.rate is None:
-            return step.by_formula(*arguments)
-        y, stacked = stateless.by_formula(*arguments[:inputs])
-        state = dict(zip(step.state, arguments[inputs:], strict=True))
-        update_in_place(statistics.unstack(stacked), state, step.rate)
-        return y, stacked
+        results = step.by_formula(*arguments)
+        if step.rate is not None:
+            state = dict(zip(step.state, arguments[len(step.inputs) :], strict=True))
+            update_in_place(statistics.unstack(results[1]), state, step.rate)
+        return results
 
     return execute
 

@@ -194,6 +194,6 @@ def entries(variant: Variant) -> dict[str, int]:
     if variant.masked or variant.operation == "ScaleAndShift":
         outer = broadcasting.with_full_mask if variant.masked else broadcasting.with_full_operands
         found = {"entry": compiler.entry(outer), "inner_entry": found["entry"]}
-    if variant.operation == "BatchNorm" and not variant.is_backward:
+    if features.is_measured(variant) and not variant.is_backward:
         found |= compiler.emitted("moving_average", {"update": moving_average.update})
     return found
