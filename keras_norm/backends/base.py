@@ -52,7 +52,7 @@ class Replicas(NamedTuple):
 
 
 class Backend:
-    heeds_readers = False  # Whether `Step.read_elementwise` is worth finding out.
+    heeds_readers = False  # Whether `Step.reader` is worth finding out.
 
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         """The operation's results, by the implementation that the table chooses."""

@@ -130,10 +130,15 @@ def leaves_output_to_compiler(implementation: str, request: Request) -> bool:
         return False
     if not isinstance(operation, BatchNorm) or operation.activation.name != "linear":
         return False
-    if step.read_elementwise is None:
+    if step.reader == "unknown":
         large = _may_reach(request.shapes["x"], _SMALLEST_OUTPUT_FOR_UNKNOWN_READERS)
         return large and "residual" not in step.inputs
-    return step.read_elementwise
+    return step.reader != "opaque"
+
+
+def overwrites_dy(step: Step) -> bool:
+    """Whether XLA should give `dx` the memory of `dy`. It copies a `dy` that others read."""
+    return step.is_backward and step.reader == "activation"
 
 
 def _why_not_native(request: Request) -> str | None:

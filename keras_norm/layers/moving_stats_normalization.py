@@ -12,7 +12,7 @@ from keras import ops
 from keras_norm import arguments, axes, backends
 from keras_norm.backends import keras_compat
 from keras_norm.layers.base import NormalizationLayer, weight_objects
-from keras_norm.layers.readers import is_read_elementwise
+from keras_norm.layers.readers import reader_of
 from keras_norm.layers.warmup import Warmup
 from keras_norm.maths import Tensor, Tensors, dtype_of, statistics, working_dtype
 from keras_norm.maths.activations import LINEAR, Activation
@@ -328,7 +328,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
             )
             if backend.heeds_readers:
                 applied_apart = activations.recognize(self.activation, self.compute_dtype) is None
-                step = step._replace(read_elementwise=applied_apart or is_read_elementwise(self))
+                step = step._replace(reader="activation" if applied_apart else reader_of(self))
             y, state = backend.run_and_update(step, operands, state, self.implementation)
         else:
             y, measured = Training(

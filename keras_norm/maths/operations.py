@@ -17,7 +17,7 @@ Where a framework or a kernel needs a list, a `Step` gives the order.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,9 @@ from keras_norm.maths.activations import LINEAR, Activation
 PER_FEATURE = ("gamma", "beta", "mean", "variance")
 STATE = ("moving_mean", "moving_variance", "update_count", "last_written")
 """The tensors that a step with a `rate` updates. The last two come with a warm-up."""
+
+Reader = Literal["activation", "elementwise", "opaque", "unknown"]
+"""One activation, any elementwise operations, or something into which no compiler fuses."""
 
 
 @dataclass(frozen=True)
@@ -140,8 +143,7 @@ class Step(NamedTuple):
             with this rate. Then `state` names the tensors of `STATE` that are present.
         returns_state: Whether the updated state is among the results. Otherwise it is written in
             place.
-        read_elementwise: Whether only elementwise operations read `y`, if that is known. It
-            decides speed, and no result.
+        reader: What is known to read `y`. It decides speed, and no result.
     """
 
     operation: Operation
@@ -150,7 +152,7 @@ class Step(NamedTuple):
     rate: float | None = None
     state: tuple[str, ...] = ()
     returns_state: bool = False
-    read_elementwise: bool | None = None
+    reader: Reader = "unknown"
 
     @property
     def differentiable(self) -> tuple[str, ...]:
@@ -177,7 +179,7 @@ class Step(NamedTuple):
         """The backward step. Without an activation it omits the residual, whose gradient is dy."""
         linear = getattr(self.operation, "activation", LINEAR).name == "linear"
         inputs = tuple([name for name in self.inputs if not (linear and name == "residual")])
-        return Step(self.operation, inputs, is_backward=True)
+        return Step(self.operation, inputs, is_backward=True, reader=self.reader)
 
     def by_formula(self, *arguments: Tensor) -> list[Tensor]:
         """The results by the definition or the closed form. It writes nothing in place."""

@@ -62,7 +62,7 @@ class Adapter(Backend):
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         step, tensors = Step(operation, tuple(inputs)), list(inputs.values())
         if not isinstance(inputs["x"], jax.core.Tracer):  # An eager call is fused with nothing.
-            step = step._replace(read_elementwise=False)
+            step = step._replace(reader="opaque")
         if _is_exported(inputs["x"]):
             select.choose(implementation, request_for(step, tensors, why_plain="it is exported"))
             results = for_export(step, _constants(inputs)).by_formula(*tensors)

@@ -89,7 +89,7 @@ def _jvp(primals: Any, tangents: Any, *, step: Step, implementation: str) -> tup
     results = bind(step, implementation, *primals)
     known = dict(zip((*step.arguments, *step.results), (*primals, *results), strict=True))
     known |= {f"d{name}": t for name, t in zip(step.arguments, tangents, strict=True)}
-    derivative = _Tangent(step.operation, step.inputs)
+    derivative = _Tangent(step.operation, step.inputs, reader=step.reader)
     (dy,) = bind(derivative, implementation, *(known[name] for name in derivative.arguments))
     return results, [dy, *(ad.Zero(jax.typeof(value)) for value in results[1:])]
 
@@ -129,7 +129,10 @@ def _connect() -> str | None:
 def _call_kernel(step: Step, arguments: Sequence[Tensor]) -> Any:
     settings = cpu_kernels("dispatch").settings(step, arguments[0].dtype.name)
     target = cpu_kernels("runtime.xla_bridge").TARGET
-    call = jax.ffi.ffi_call(target, _result_types(*arguments, step=step))
+    aliases = {0: 0} if select.overwrites_dy(step) else {}
+    call = jax.ffi.ffi_call(
+        target, _result_types(*arguments, step=step), input_output_aliases=aliases
+    )
     return call(*arguments, settings=settings)
 
 

@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from keras_norm.backends import select
 from keras_norm.maths.operations import Step, TensorSpec
 
 _ELEMENTS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "bool": "i1", "int32": "i32"}
 _LENGTH = "tensor<1xi32>"
+_FIRST_IN_PLACE = """#stablehlo.output_operand_alias<
+    output_tuple_indices = [0], operand_index = 0, operand_tuple_indices = []>"""
 
 
 def _type(shape: Sequence[Any], dtype: str) -> str:
@@ -63,6 +66,7 @@ def custom_call(
           indices_of_shape_operands =
             dense<{list(range(len(args), len(operands)))}> : tensor<{len(outputs)}xi64>,
           operand_layouts = [{_row_major(operands)}],
+          output_operand_aliases = [{_FIRST_IN_PLACE if select.overwrites_dy(step) else ""}],
           result_layouts = [{_row_major(outputs)}]
         }} : ({", ".join(_type(*operand) for operand in operands)}) -> ({results})
         return {", ".join(f"%y#{i}" for i in range(len(outputs)))} : {results}
