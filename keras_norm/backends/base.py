@@ -67,13 +67,13 @@ class Backend:
     def call_directly(
         self,
         layer: keras.Layer,
-        settings_of: Callable[[keras.Layer], Sequence[Any]],
+        names_of_settings: Callable[[keras.Layer], Sequence[str]],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Tensor | None:
         """`layer(*args, **kwargs)` if there is a quicker way than through Keras, or else None.
 
-        `settings_of` gives the objects on which the layer's `call` depends, or none if it cannot.
+        `names_of_settings` gives the attributes on which `call` depends, or none if it cannot.
         """
         return None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +16,14 @@ in_stateless_scope: Callable[[], bool] = sys.modules[
     keras.StatelessScope.__module__
 ].in_stateless_scope
 
+
+ATTACHED_MASK = "_keras_mask"
+"""The attribute that holds the mask of a tensor, if that takes attributes."""
+
+PROPERTIES = ("_trainable", "_dtype_policy")
+"""The attributes behind a layer's `trainable` and `dtype_policy`."""
+
+own_value: Callable[[keras.Variable], Tensor] = operator.attrgetter("_value")
 
 _global_state = sys.modules["keras.src.backend.common.global_state"]
 
@@ -36,9 +45,12 @@ def set_own_value(variable: keras.Variable, value: Tensor) -> None:
 def resolved_keywords(layer: keras.Layer, kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """`kwargs` with the `training` in force, if an eager call leaves Keras nothing else to do."""
     state = vars(_global_state.GLOBAL_STATE_TRACKER)
-    if not layer._called or layer._losses or layer.activity_regularizer is not None:
+    own = layer.__dict__  # PyTorch's modules are slow to find an attribute.
+    if not own["_called"] or own["_losses"] or own["activity_regularizer"] is not None:
         return None
-    if state.get("distribution") is not None or len(layer._call_context_args) > 1:
+    if state.get("distribution") is not None or len(own["_call_context_args"]) > 1:
+        return None
+    if "call" in own or redirects_variables():
         return None
     if (context := state.get("current_call_ctx")) is None:
         return kwargs
@@ -47,11 +59,6 @@ def resolved_keywords(layer: keras.Layer, kwargs: dict[str, Any]) -> dict[str, A
     return (
         {**kwargs, "training": training} if kwargs.get("training", training) is training else None
     )
-
-
-def has_attached_mask(tensor: Tensor) -> bool:
-    """`mask_of` for a tensor that takes attributes."""
-    return getattr(tensor, "_keras_mask", None) is not None
 
 
 def mask_of(tensor: Tensor) -> Tensor:

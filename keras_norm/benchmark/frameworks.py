@@ -13,7 +13,10 @@ Inputs = tuple[Tensor, ...]  # x, and perhaps a residual.
 
 
 class Subject(NamedTuple):
-    """`apply(inputs, parameters, state)` gives `(y, state)`. Only JAX passes variables this way."""
+    """`apply(inputs, parameters, state)` gives `(y, state)`.
+
+    Only JAX passes variables this way. Elsewhere `parameters` is a flat list of what to train.
+    """
 
     apply: Callable[[Inputs, Any, Any], tuple[Tensor, Any]]
     parameters: Any = ()
@@ -31,7 +34,8 @@ def stateless(function: Callable[..., Tensor], parameters: Any = ()) -> Subject:
 
 def of_layers(layers: Sequence[keras.Layer], **arguments: Any) -> Subject:
     """Built layers, called one after another. An `Add` takes the residual, or else the first."""
-    fuses = not any(isinstance(layer, keras.layers.Add) for layer in layers)
+    adds = [isinstance(layer, keras.layers.Add) for layer in layers]
+    fuses = not any(adds)
 
     def values(variables: list[keras.Variable]) -> list[Tensor]:
         return [variable.value for variable in variables]
@@ -40,7 +44,7 @@ def of_layers(layers: Sequence[keras.Layer], **arguments: Any) -> Subject:
         (x, *residual), state = inputs, list(state)
         for i, layer in enumerate(layers):
             options = {**arguments, "residual": residual.pop()} if residual and fuses else arguments
-            if isinstance(layer, keras.layers.Add):
+            if adds[i]:
                 x = layer([x, *residual])
             elif BACKEND == "jax":
                 x, state[i] = layer.stateless_call(parameters[i], state[i], x, **options)
@@ -49,6 +53,8 @@ def of_layers(layers: Sequence[keras.Layer], **arguments: Any) -> Subject:
         return x, state if BACKEND == "jax" else ()
 
     parameters = [values(layer.trainable_variables) for layer in layers]
+    if BACKEND != "jax":
+        parameters = keras.tree.flatten(parameters)
     return Subject(apply, parameters, [values(layer.non_trainable_variables) for layer in layers])
 
 
@@ -68,12 +74,12 @@ def record(subject: Subject, inputs: Inputs) -> tuple[Tensor, Any, Callable[[Ten
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             y, _ = apply(inputs, parameters, state)
-        return y, (), lambda dy: tape.gradient(y, [*inputs, *keras.tree.flatten(parameters)], dy)
+        return y, (), lambda dy: tape.gradient(y, [*inputs, *parameters], dy)
     import torch
 
     inputs = tuple([x.detach().requires_grad_() for x in inputs])
     y, _ = apply(inputs, parameters, state)
-    return y, (), lambda dy: torch.autograd.grad(y, [*inputs, *keras.tree.flatten(parameters)], dy)
+    return y, (), lambda dy: torch.autograd.grad(y, [*inputs, *parameters], dy)
 
 
 def step(subject: Subject, backward: bool) -> Callable[..., Any]:

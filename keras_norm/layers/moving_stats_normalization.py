@@ -1,7 +1,6 @@
 """Batch normalization over any axes."""
 
 import copy
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,17 +24,18 @@ from keras_norm.ops.batch import check_virtual_batch_size
 from keras_norm.ops.training import Training
 
 _RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
-_SETTINGS = operator.attrgetter(
+_SETTINGS = (
     *("activation", "momentum", "epsilon", "implementation", "warmup", "freeze_statistics"),
-    *("virtual_batch_size", "unbiased_moving_variance", "trainable", "dtype_policy"),
+    *("virtual_batch_size", "unbiased_moving_variance", "synchronized", *keras_compat.PROPERTIES),
     *("gamma", "beta", "moving_mean", "moving_variance"),
 )
 
 
-def _settings_of(layer: keras.Layer) -> Sequence[Any]:
-    """What may change between two calls. Process groups and layers can change out of our sight."""
-    hidden = layer.synchronized or isinstance(layer.activation, keras.Layer)
-    return () if hidden else _SETTINGS(layer)
+def _names_of_settings(layer: keras.Layer) -> Sequence[str]:
+    """What may change between two calls. Process groups, layers and subclasses hide changes."""
+    is_subclass = type(layer) not in (MovingStatsNormalization, BatchNormalization)
+    hidden = is_subclass or layer.synchronized or isinstance(layer.activation, keras.Layer)
+    return () if hidden else _SETTINGS
 
 
 @keras.saving.register_keras_serializable("keras_norm")
@@ -256,7 +256,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if type(self).call is MovingStatsNormalization.call:
-            y = backends.current().call_directly(self, _settings_of, args, kwargs)
+            y = backends.current().call_directly(self, _names_of_settings, args, kwargs)
             if y is not None:
                 return y
         return super().__call__(*args, **kwargs)

@@ -178,7 +178,8 @@ def test_pytorch():
 
     others = [torch._neg_view(x), torch._efficientzerotensor(2), torch._to_functional_tensor(x)]
     assert [compat.holds_its_values(t) for t in (x, *others)] == [True, False, False, False]
-    assert len(set(compat.kinds_of([x, x * 2, *others, x.to("meta")]))) == 5
+    assert compat.kind_of(x) == compat.kind_of(x * 2)
+    assert compat.kind_of(x) not in map(compat.kind_of, (*others, x.to("meta")))
     assert compat.constants({"x": x})["x"].tolist() == [1, 1]
     assert not compat.is_distributed(x)
     assert compat.data_parallel_group() is None

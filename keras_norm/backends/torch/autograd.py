@@ -1,5 +1,6 @@
 """Joins the backward steps to autograd."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,8 +32,7 @@ def unchanging(tensor: Tensor) -> Tensor:
 
 def kept(step: Step, positions: Sequence[int], results: Any, inputs: Any) -> list[Tensor]:
     """The tensors to save for the backward step."""
-    everything = *results, *inputs
-    tensors = [everything[position] for position in positions]
+    tensors = list(map((*results, *inputs).__getitem__, positions))
     return list(map(unchanging, tensors)) if type(step.operation) is Normalize else tensors
 
 
@@ -54,12 +54,29 @@ def gradients(
     return [found.get("d" + name) for name in forward.inputs]
 
 
+def _first_order(
+    plan: execution.Plan, addresses: list[int] | None, arguments: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """The results of the backward step. `addresses` are those at which its tensors were saved."""
+    if compat.is_differentiated():
+        return plan.backward.by_formula(*arguments)
+    # A hook or a move to another device may have replaced them since.
+    same = addresses is not None and compat.addresses_of(arguments[1:]) == addresses
+    plans = plan.backward_plans if same else {}
+    kind = compat.has_dispatch_mode(), compat.kind_of(arguments[0])
+    if (found := plans.get(kind)) is None:
+        found = plans[kind] = execution.plan(plan.backward, arguments, plan.implementation)
+    return found.execute(arguments)
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, job: tuple[execution.Plan, list[Tensor]], *inputs: Tensor) -> Any:
+    def forward(context: Any, job: tuple[execution.Plan, Sequence[Tensor]], *inputs: Tensor) -> Any:
         plan, state = job
-        context.plan, results = plan, plan.execute((*inputs, *state))
-        context.save_for_backward(*kept(plan.step, plan.kept, results, inputs))
+        results = plan.execute((*inputs, *state))
+        tensors = kept(plan.step, plan.kept, results, inputs)
+        context.save_for_backward(*tensors)
+        context.noted = plan, compat.addresses_of(tensors)
         if plan.step.rate is not None:  # Nobody else needs the statistics.
             return results[0]
         context.mark_non_differentiable(*results[1:])
@@ -68,13 +85,8 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, dy: Tensor, *_: Tensor) -> Any:
-        plan, arguments = context.plan, (dy, *context.saved_tensors)
-
-        def execute() -> Sequence[Tensor]:
-            if compat.is_differentiated():
-                return plan.backward.by_formula(*arguments)
-            return execution.plan(plan.backward, arguments, plan.implementation).execute(arguments)
-
+        (plan, addresses), arguments = context.noted, (dy, *context.saved_tensors)
+        execute = functools.partial(_first_order, plan, addresses, arguments)
         return None, *gradients(plan.step, plan.backward, arguments, execute)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,20 +18,19 @@ OPENMP_PARALLEL = ctypes.cast(
 ).value
 """The address by which PyTorch starts its threads, or None."""
 
+has_dispatch_mode: Callable[[], int] = torch._C._len_torch_dispatch_stack
+"""Whether a tracer or counter watches each operation, and would miss a kernel's call."""
+
 copy_each = torch._foreach_copy_
-_PARAMETER, _dispatch_keys = torch.nn.Parameter, torch._C._dispatch_keys
-_PLAIN = torch.Tensor, _PARAMETER
+_PLAIN = torch.Tensor, torch.nn.Parameter
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_own_hooks, _global_hooks = itemgetter(*_HOOKS), itemgetter(*[f"_global{name}" for name in _HOOKS])
 
 
 def is_differentiated() -> bool:
     """Whether `torch.func` or forward mode is at work."""
     forward_mode = torch.autograd.forward_ad._current_level >= 0
     return forward_mode or torch._C._are_functorch_transforms_active()  # type: ignore[no-any-return]
-
-
-def has_dispatch_mode() -> bool:
-    """Whether a tracer or counter watches each operation, and would miss a kernel's call."""
-    return bool(torch._C._len_torch_dispatch_stack())
 
 
 def is_watched() -> bool:
@@ -42,18 +42,9 @@ def is_watched() -> bool:
 
 def is_hooked(module: torch.nn.Module) -> bool:
     """Whether calling the module involves more than its `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl
-        or "forward" in module.__dict__
-        or _modules._global_forward_hooks
-        or _modules._global_forward_pre_hooks
-        or _modules._global_backward_hooks
-        or _modules._global_backward_pre_hooks
-    )
+    own = module.__dict__
+    replaced = "forward" in own or own.get("_compiled_call_impl") is not None
+    return replaced or any(_own_hooks(own)) or any(_global_hooks(_modules.__dict__))
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -65,14 +56,18 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN
 
 
-def kinds_of(tensors: Iterable[Tensor]) -> list[Any]:
-    """For each, its shape and all that decides whether `holds_its_values`, and on which device."""
-    return [
-        (t.shape, t.dtype, t.device, t.is_neg())  # Enough for a parameter, and quicker.
-        if type(t) is _PARAMETER
-        else (t.shape, t.dtype, type(t), _dispatch_keys(t).raw_repr())
-        for t in tensors
-    ]
+def addresses_of(tensors: Iterable[Tensor]) -> list[int] | None:
+    """None if one of them has no storage."""
+    try:
+        return list(map(Tensor.data_ptr, tensors))
+    except RuntimeError:
+        return None
+
+
+def kind_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Its shape, dtype and device, and all that decides `is_plain` and `holds_its_values`."""
+    stored = type(tensor) in _PLAIN and addresses_of((tensor,)) not in (None, [0])
+    return tensor.shape, tensor.dtype, tensor.device, type(tensor), stored, tensor.is_neg()
 
 
 def holds_its_values(tensor: Tensor) -> bool:

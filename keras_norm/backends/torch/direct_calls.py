@@ -7,7 +7,7 @@ as long as normalizing a million values.
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from operator import is_
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 import keras
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from keras_norm.backends import keras_compat
+from keras_norm.backends.keras_compat import ATTACHED_MASK
 from keras_norm.backends.torch import autograd, compat, execution, native
 
 _is_compiling = torch.compiler.is_compiling
@@ -23,15 +24,18 @@ _is_compiling = torch.compiler.is_compiling
 class _Repeat(NamedTuple):
     """A call that was one planned step on its tensors and the layer's variables, and no more."""
 
-    settings: Sequence[Any]
-    circumstances: list[Any]
-    plan: execution.Plan
+    circumstances: tuple[Any, ...]
+    names: Sequence[str]
+    settings: Sequence[Any]  # The layer's attributes of those names.
     variables: list[keras.Variable]
-    positions: list[int]  # Of the step's arguments, among the variables' values and the tensors.
+    addresses: list[int]  # Of their values. It is the quickest test that they are the same.
+    aliases: list[Tensor]  # Keep any other tensor from getting one of those addresses.
+    plan: execution.Plan
+    arrange: Callable[[list[Tensor]], Sequence[Tensor]]  # From values and tensors to arguments.
 
 
 class _Log(threading.local):
-    steps: list[tuple[execution.Plan, list[Tensor], Tensor]] | None = None
+    steps: list[tuple[execution.Plan, Sequence[Tensor], Tensor]] | None = None
 
 
 _log = _Log()
@@ -45,7 +49,7 @@ def values(variables: Iterable[keras.Variable]) -> list[Tensor]:
     return keras_compat.own_values(variables)
 
 
-def run_plan(plan: execution.Plan, arguments: list[Tensor]) -> Sequence[Tensor]:
+def run_plan(plan: execution.Plan, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
     """The results of a forward step under autograd. With a rate they may end after `y`."""
     step, inputs = plan.step, len(plan.step.inputs)
     if plan.implementation == "native":
@@ -69,41 +73,53 @@ def _suits_input_spec(spec: keras.InputSpec | None, x: Tensor) -> bool:
 
 
 def _call_and_note(
-    layer: keras.Layer, tensors: list[Tensor], keywords: dict[str, Any], settings: Sequence[Any]
+    layer: keras.Layer,
+    tensors: list[Tensor],
+    keywords: dict[str, Any],
+    names: Sequence[str],
+    circumstances: tuple[Any, ...],
 ) -> Tensor:
     outer, _log.steps = _log.steps, []
     try:
         y, steps = layer.call(tensors[0], **keywords), _log.steps
     finally:
         _log.steps = outer
-    if not (settings and len(steps) == 1 and steps[0][2] is y):
+    if not (names and len(steps) == 1 and steps[0][2] is y):
         return y
     (plan, arguments, _), everything = steps[0], layer.variables
     owners = dict(zip(map(id, keras_compat.own_values(everything)), everything, strict=True))
     variables = [owners[id(tensor)] for tensor in arguments if id(tensor) in owners]
-    known = keras_compat.own_values(variables) + tensors
-    places = {id(tensor): position for position, tensor in enumerate(known)}
+    own = keras_compat.own_values(variables)
+    places = {id(tensor): position for position, tensor in enumerate(own + tensors)}
     updates_elsewhere = plan.step.rate is None and not plan.step.operation.elementwise
-    if not updates_elsewhere and sorted(map(id, arguments)) == sorted(places):
-        positions = [places[id(tensor)] for tensor in arguments]
+    addresses = compat.addresses_of(own) if all(map(compat.is_plain, own)) else None
+    if updates_elsewhere or sorted(map(id, arguments)) != sorted(places):
+        return y
+    if addresses and all(addresses):
         _repeats[layer] = _Repeat(
-            settings, _circumstances(known, keywords), plan, variables, positions
+            circumstances,
+            names,
+            list(map(layer.__dict__.get, names)),
+            variables,
+            addresses,
+            [value.detach() for value in own],
+            plan,
+            itemgetter(*[places[id(tensor)] for tensor in arguments]),
         )
     return y
 
 
-def _circumstances(tensors: list[Tensor], keywords: dict[str, Any]) -> list[Any]:
-    return [keywords.get("training"), torch.get_num_threads(), *compat.kinds_of(tensors)]
-
-
 def call(
     layer: keras.Layer,
-    settings_of: Callable[[keras.Layer], Sequence[Any]],
+    names_of_settings: Callable[[keras.Layer], Sequence[str]],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Tensor | None:
-    """`layer(*args, **kwargs)`, or None if the call must go through Keras."""
-    if _is_compiling() or len(args) != 1 or compat.is_hooked(layer):
+    """`layer(*args, **kwargs)`, or None if the call must go through Keras.
+
+    With cold caches each Python function costs microseconds, comprehensions included.
+    """
+    if _is_compiling() or len(args) != 1 or compat.is_hooked(layer) or compat.is_watched():
         return None
     tensors = [args[0]]
     for name, value in kwargs.items():
@@ -112,17 +128,16 @@ def call(
         elif name != "training" and value is not None:
             return None
     for tensor in tensors:
-        if type(tensor) is not Tensor or keras_compat.has_attached_mask(tensor):
+        if type(tensor) is not Tensor or getattr(tensor, ATTACHED_MASK, None) is not None:
             return None
     if (keywords := keras_compat.resolved_keywords(layer, kwargs)) is None:
         return None
-    if compat.is_watched() or keras_compat.redirects_variables() or "call" in layer.__dict__:
-        return None
-    settings, repeat = settings_of(layer), _repeats.get(layer)
-    if repeat is not None and settings and all(map(is_, settings, repeat.settings)):
-        known = keras_compat.own_values(repeat.variables) + tensors
-        if _circumstances(known, keywords) == repeat.circumstances:
-            return run_plan(repeat.plan, [known[position] for position in repeat.positions])[0]
+    circumstances = keywords.get("training"), torch.get_num_threads(), *map(compat.kind_of, tensors)
+    if (repeat := _repeats.get(layer)) is not None and circumstances == repeat.circumstances:
+        own = list(map(keras_compat.own_value, repeat.variables))
+        unchanged = all(map(is_, map(layer.__dict__.get, repeat.names), repeat.settings))
+        if unchanged and compat.addresses_of(own) == repeat.addresses:
+            return run_plan(repeat.plan, repeat.arrange(own + tensors))[0]
     if not _suits_input_spec(layer.input_spec, args[0]):
         return None
-    return _call_and_note(layer, tensors, keywords, settings)
+    return _call_and_note(layer, tensors, keywords, names_of_settings(layer), circumstances)

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     step: Step
     backward: Step
     kept: tuple[int, ...]  # Where the backward step's arguments are among results and inputs.
+    backward_plans: dict[Any, "Plan"]  # For the very tensors that were kept, by the kind of dy.
 
 
 _plans: dict[Any, Plan] = {}
@@ -98,7 +99,7 @@ def _new_plan(step: Step, arguments: Sequence[Tensor], implementation: str) -> P
     execute = _by_formula(step)
     if chosen in ("numba", "triton"):
         execute = _by_numba(step, arguments) if chosen == "numba" else _by_triton(step)
-    return Plan(chosen, execute, step, step.backward(), kept_positions(step))
+    return Plan(chosen, execute, step, step.backward(), kept_positions(step), {})
 
 
 def kept_positions(step: Step) -> tuple[int, ...]:
@@ -109,7 +110,7 @@ def kept_positions(step: Step) -> tuple[int, ...]:
 
 
 def plan(step: Step, arguments: Sequence[Tensor], implementation: str) -> Plan:
-    kinds = compat.kinds_of(arguments)
+    kinds = map(compat.kind_of, arguments)
     key = step, implementation, torch.get_num_threads(), compat.has_dispatch_mode(), *kinds
     if (found := _plans.get(key)) is None:
         if len(_plans) >= _MOST_PLANS:
