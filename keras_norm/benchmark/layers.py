@@ -2,20 +2,24 @@
 
 import functools
 import math
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_norm import axes
 from keras_norm.benchmark import contenders, frameworks
-from keras_norm.benchmark.cases import Case
+from keras_norm.benchmark.cases import SITE, Case
 from keras_norm.benchmark.frameworks import Inputs
 from keras_norm.benchmark.timing import Contest, check_agreement
 from keras_norm.maths import Tensor
+from keras_norm.maths.operations import BatchNorm, Step
 
 FLOOR, PLAIN = "memory floor", "keras_norm, no options"
-FLOOR_IN_A_LAYER = "memory floor in a Keras layer"
+FLOOR_IN_A_LAYER, KERNELS = "memory floor in a Keras layer", "keras_norm, kernels alone"
 
 
 class Multiply(keras.Layer):
@@ -37,6 +41,25 @@ def tensors(case: Case) -> tuple[Inputs, Tensor, Tensor]:
     keep = np.random.default_rng(0).random(case.shape[:-1]) < 0.8 if case.masked else None
     mask = None if keep is None else ops.convert_to_tensor(keep)
     return (x, residual) if case.residual else (x,), dy, mask
+
+
+def _torch_kernels(case: Case, x: Tensor, dy: Tensor) -> Callable[[], Any]:
+    """Both steps of a plain norm. Like the floor, they have no layer and no autograd."""
+    from keras_norm.backends.torch.execution import plan
+
+    reduced = axes.reduced_axes(case.axis, None, case.shape)
+    step = Step(BatchNorm(reduced, contenders.EPSILON), ("x", "gamma", "beta"))
+    features = [case.shape[axis] for axis in axes.complement(reduced, len(case.shape))]
+    inputs = x, ops.ones(features), ops.zeros(features)
+    forward = plan(step, inputs, "auto")
+    arguments = dy, forward.execute(inputs)[1], *inputs
+    backward = plan(forward.backward, arguments, forward.implementation)
+
+    def run() -> Any:
+        y, statistics = forward.execute(inputs)
+        return y, backward.execute((dy, statistics, *inputs))
+
+    return run
 
 
 def contest(case: Case, torch_compile: bool = False) -> Contest:
@@ -67,11 +90,13 @@ def contest(case: Case, torch_compile: bool = False) -> Contest:
             lambda x, dy: (multiply(x), x * dy if case.backward else ()),
         )
         once()
-        return lambda: [once() is None for _ in range(case.depth)]
+        return lambda: deque((once() for _ in range(case.depth)), maxlen=1)
 
     if not case.fuses:
         runs[FLOOR] = floor(lambda x: x * 1.5)
         if case.eager or frameworks.BACKEND == "torch":  # Tracing removes a layer call's cost.
             runs[FLOOR_IN_A_LAYER] = floor(Multiply(dtype=case.policy))
+        if case.group == SITE and frameworks.BACKEND == "torch" and frameworks.on_cpu():
+            runs[KERNELS] = _torch_kernels(case, inputs[0], dy)
     facts = {"elements": math.prod(case.shape), "bytes": case.input_bytes}
     return Contest(case.group, str(case), runs, case.bytes_moved, case.operations, facts)

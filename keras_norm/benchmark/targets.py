@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from keras_norm.benchmark.cases import BATCH_NORM, FUNCTIONAL
 from keras_norm.benchmark.contenders import APART, OURS, STOCK, TRITON
-from keras_norm.benchmark.layers import FLOOR, FLOOR_IN_A_LAYER
+from keras_norm.benchmark.layers import FLOOR, FLOOR_IN_A_LAYER, KERNELS
 from keras_norm.benchmark.models import BARE
 from keras_norm.benchmark.resources import COLD
 from keras_norm.benchmark.timing import Row
@@ -140,8 +140,12 @@ def _sites(rows: list[Row], backend: str, on_cpu: bool) -> Iterator[Row]:
         yield from _line("any site from 100K", rows, duel, 1, lambda f: f["elements"] >= 1e5)
     for duel in [(STOCK, APART), (_STOCK_XLA, f"{APART}, XLA")]:
         yield from _line("any site, unfused", rows, duel, 1)
-    for duel, most in [((OURS, FLOOR), 1.7), ((OURS, FLOOR_IN_A_LAYER), None)]:
+    alone = KERNELS if backend == "torch" else OURS  # Elsewhere the floor has the same overhead.
+    for duel in dict.fromkeys([(alone, FLOOR), (OURS, FLOOR), (OURS, FLOOR_IN_A_LAYER)]):
+        most = 1.7 if duel == (alone, FLOOR) else None
         yield from _line("plain, from 1M", rows, duel, most, norms_from(1e6), most=True)
+    for peer in (duel[0] for duel in eager_duels if duel[1] == OURS):  # What is left to gain.
+        yield from _line("plain, geometric mean", rows, (peer, FLOOR), None, norms_from(0), _mean)
 
 
 def _by_group(rows: list[Row], column: str) -> Iterable[tuple[str, dict[str, float]]]:

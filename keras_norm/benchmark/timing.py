@@ -59,8 +59,9 @@ def measure(contest: Contest, seconds: float) -> list[Row]:
 
     def timed(name: str) -> float:
         earlier, start = _page_faults(), time.perf_counter()
-        contest.runs[name]()
+        results = contest.runs[name]()
         elapsed = time.perf_counter() - start
+        del results  # Only now: a free may make the allocator return what others have used.
         faults[name].append(_page_faults() - earlier)
         contest.undo.get(name, lambda: None)()
         return elapsed

@@ -71,6 +71,7 @@ def assert_gradients(found, **expected):
 @example([30, 3, 30, 130], {0, 2, 3}, True, 4)  # Together, on runs with a tail.
 @example([3, 5, 300, 130], {0, 2, 3}, True, 4)  # On runs that are folded into columns.
 @example([40, 17001], {0}, True, 2)  # Alone, on bands.
+@example([3000, 300], {0}, True, 2)  # Together, along wide rows with a tail.
 @example([64, 1100, 7], {0, 2}, False, 3)  # Bands of several columns to a feature.
 @example([2, 300, 4101], {1}, False, 5)  # Groups that are cut into bands.
 @example([7, 3, 4001, 7], {0, 2}, True, 4)  # Joined rows, with a short one in each member.
@@ -117,7 +118,8 @@ def activate(name, z):
     [(False, ()), (False, ("residual",)), (False, ("residual", "mask")), (True, ("residual",))],
 )
 def test_activations_and_the_residual(name, fixed, extras, rng):
-    for shape, reduced in [((9001, 40), (0,)), ((70, 37), (0,)), ((9, 21, 49), (0, 2))]:
+    for shape in (9001, 40), (70, 37), (75, 301), (9, 21, 49):
+        reduced = (0, *range(2, len(shape)))
         x, dy, residual, gamma, beta = normal(rng, shape, shape, shape, *[shape[1:2]] * 2)
         mask = rng.random(shape) < 0.8 if "mask" in extras else None
         given = (beta / 2, np.full_like(beta, 2)) if fixed else None
@@ -186,10 +188,10 @@ def test_a_large_mean_costs_no_accuracy(shape, reduced, mean, rng):
     assert_close(found["y"], reference.batch_norm(x, gamma, 0 * gamma, reduced))
 
 
-@pytest.mark.parametrize("shape", [(8, 64, 1024), (8, 64, 4096), (9000, 64, 1)])
+@pytest.mark.parametrize("shape", [(8, 64, 1024), (8, 64, 4096), (9000, 64, 1), (999, 512, 1)])
 def test_a_constant_background_costs_no_accuracy(shape, rng):
     """Adding one value again and again rounds the same way each time."""
-    level, ones = rng.uniform(1, 2, (64, 1)), np.ones(64, "f")
+    level, ones = rng.uniform(1, 2, (shape[1], 1)), np.ones(shape[1], "f")
     x = np.broadcast_to(level, shape).astype("f")
     x[::8] *= 1.6  # The mean is 5.4 deviations, just short of a second attempt.
     found = results(Step(BatchNorm((0, 2), 1e-3), AFFINE), x=x, gamma=ones, beta=0 * ones)

@@ -1,7 +1,7 @@
 """Emits the two passes over the tensors: one sums, the other writes y or dx.
 
 They take a few rows at a time and go down them slot by slot, so that coefficients and float32 sums
-stay in registers. Only wide rows are written in the order of memory.
+stay in registers. Only wide rows are taken in the order of memory.
 `features` defines the coefficients and the sums.
 """
 
@@ -26,6 +26,7 @@ from keras_norm.kernels.cpu.runtime.emitting import (
     Variable,
     finish_streaming,
     loop,
+    on_stack,
     when,
 )
 from keras_norm.kernels.cpu.runtime.native import CACHE_LINE
@@ -38,6 +39,7 @@ Totals = dict[str, Array]
 _LONGEST_SUM = 32 * WIDTH  # In float32. Equal terms all round the same way, which adds up.
 _AHEAD = 1024  # The fewest elements between a prefetch and its load.
 _WIDE = 16 * WIDTH  # Columns from which a row repays loading the coefficients for each vector.
+_WIDEST = 128 * WIDTH  # Columns whose float32 sums have room on the stack.
 
 
 class _Work(NamedTuple):
@@ -181,10 +183,23 @@ class _Pass:
         with when(whole < slots):
             yield at(whole, first_lanes(slots - whole))
 
-    def along_row(self, start: Value, slots: Value) -> None:
-        """Write the columns of the row at position `start`."""
-        for slot, c, lanes in self._columns(slots):
-            self._vector(start + slot, c, {}, lanes)
+    def along_rows(self, first: Value, stop: Value, slots: Value, totals: Totals) -> None:
+        """Take the rows that start from position `first` to `stop`, in the order of memory."""
+        partial = {name: on_stack(_WIDEST // WIDTH) for name in self.sum_names}
+        for row in partial.values():
+            for slot in loop(0, slots, WIDTH):
+                row.store(slot, zeros())
+        ahead = (self.pitch + _AHEAD - 1) // self.pitch * self.pitch
+        for start in loop(first, stop, self.pitch):
+            self.prefetcher.restart(start + ahead)
+            for slot, c, lanes in self._columns(slots):
+                sums = {name: Variable(row.load(slot)) for name, row in partial.items()}
+                self._vector(start + slot, c, sums, lanes)
+                for name, row in partial.items():
+                    row.store(slot, sums[name].value)
+        for name, row in partial.items():
+            for slot in loop(0, slots, WIDTH):
+                totals[name].store(slot, totals[name].load(slot) + row.load(slot))
 
     def down_columns(self, first: Value, stop: Value, slots: Value, totals: Totals) -> None:
         """Take the columns of the rows that start from position `first` to `stop`."""
@@ -236,15 +251,14 @@ def sweep(
     """Pass over `slots` of `rows` rows from position `start`. Any sums are added to table `out`."""
     own = _Pass(variant, sums, part, slots)
     totals, end = table(out, SUMS, own.stride, "float64"), start + rows * own.pitch
-    in_order = own.run.equals(1) & (slots >= _WIDE) & (not sums)
-    leap = in_order.choose(1, own.step) * own.pitch
+    in_order = own.run.equals(1) & (slots >= _WIDE) & (slots <= _WIDEST)
+    leap = in_order.choose(_LONGEST_SUM // WIDTH, own.step) * own.pitch
     ahead = (leap + _AHEAD - 1) // leap * leap
     for first in loop(start, end, leap):
         stop = (first + leap).at_most(end)
         own.prefetcher.restart(first + ahead)
-        if not sums:
-            with when(in_order):
-                own.along_row(first, slots)
+        with when(in_order):
+            own.along_rows(first, stop, slots, totals)
         with when(own.run.equals(1) & ~in_order):
             own.down_columns(first, stop, slots, totals)
         with when(own.run.equals(WIDTH)):

@@ -154,6 +154,13 @@ class Array:
         emit("prefetch.p0", ir.VoidType(), self._pointer(index, _BYTE), *read_into_all_levels)
 
 
+def on_stack(vectors: int) -> Array:
+    """Float32 memory for the length of the function's call. It starts with any values."""
+    with builders[-1].goto_entry_block():
+        memory = builders[-1].alloca(ir.VectorType(ir.FloatType(), WIDTH), vectors)
+    return Array(Value(builders[-1].ptrtoint(memory, INDEX)))
+
+
 class Fields:
     """The structure at an address. Each use of an attribute loads that field again."""
 
