@@ -145,8 +145,8 @@ def _why_not_native(request: Request) -> str | None:
     operation, shape = request.step.operation, request.shapes["x"]
     if reason := _torch_only() or _why_no_custom_gradient(request):
         return reason
-    if 0 in shape or "mask" in request.shapes:
-        return "PyTorch's own operations take neither masks nor empty tensors"
+    if 0 in shape:
+        return "PyTorch's own operations take no empty tensors"
     if isinstance(operation, CrossMapNorm):
         narrow = len(operation.axes) == 1 and sum(operation.window) < _WIDEST_POOLING_WINDOW
         indexable = math.prod(shape) < 2**30  # type: ignore[arg-type]

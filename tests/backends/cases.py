@@ -40,7 +40,7 @@ def _fused_gradient(dz, x):
     return reference.batch_norm_gradients(dz, x, GAMMA, BETA, REDUCED)[0] + 0.5 * dz
 
 
-_CASES = {
+CASES = {
     "batch norm": Case(
         lambda x: ops.batch_norm(x, GAMMA, BETA, mask=MASK),
         lambda x: reference.batch_norm(x, GAMMA, BETA, REDUCED, mask=MASK),
@@ -72,4 +72,4 @@ _CASES = {
         lambda dy, x: np.float64(dy) * GAMMA,
     ),
 }
-each_case = pytest.mark.parametrize("case", _CASES.values(), ids=_CASES)
+each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

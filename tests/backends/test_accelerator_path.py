@@ -56,6 +56,14 @@ def test_batch_norm(axis, policy, training, limits):
     assert 2 <= passes <= limits[1]
 
 
+@pytest.mark.parametrize(("training", "limits"), [(True, (62, 31)), (False, (6, 9))])
+def test_masks(training, limits):
+    mask = torch.empty((32, 56, 56), dtype=torch.bool, device="meta")
+    operations, passes = count(MovingStatsNormalization, -1, training, mask=mask)
+    assert 0 < operations <= limits[0]
+    assert 2 <= passes <= limits[1]
+
+
 @pytest.mark.parametrize("axis", [-1, 1])
 def test_cross_map(axis):
     operations, passes = count(lambda: CrossMapNormalization(axis=axis), axis)

@@ -57,11 +57,15 @@ def test_activations_and_residuals(entry, activation, layout, training, added):
 
 @pytest.mark.parametrize(("layout", "training"), [("first", True), ("last", True), ("last", False)])
 def test_masks(entry, layout, training):
-    if entry == "native":
-        with pytest.raises(ValueError, match="neither masks"):
-            check_norm(entry, *LAYOUTS[layout], "silu", training=training, added=True, masked=True)
-    else:
-        check_norm(entry, *LAYOUTS[layout], "silu", training=training, added=True, masked=True)
+    check_norm(entry, *LAYOUTS[layout], "silu", training=training, added=True, masked=True)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("activation", ["linear", "relu"])
+@pytest.mark.parametrize("dtype", ROUNDING)
+def test_masks_in_each_precision(entry, activation, dtype):
+    options = {"training": True, "added": True, "masked": True, "dtype": dtype}
+    check_norm(entry, *LAYOUTS["first"], activation, **options)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

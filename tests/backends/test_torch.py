@@ -4,7 +4,18 @@ import pytest
 
 from keras_norm import CrossMapNormalization, MovingStatsNormalization, ScaleShift, ops
 from tests import reference
-from tests.backends.cases import DIRECTION, DY, REDUCED, RULE, X, each_case
+from tests.backends.cases import (
+    BETA,
+    CASES,
+    DIRECTION,
+    DY,
+    GAMMA,
+    MASK,
+    REDUCED,
+    RULE,
+    X,
+    each_case,
+)
 from tests.support import BACKEND, array, assert_close, on_cpu
 
 pytestmark = pytest.mark.backends("torch")
@@ -246,6 +257,7 @@ def test_later_calls_still_get_all_that_keras_does_around_a_call():
         lambda layer: setattr(layer, "dtype_policy", "mixed_bfloat16"),
         lambda layer: layer.gamma.assign(np.arange(30)),
         lambda layer: layer.half(),
+        lambda layer: setattr(layer.gamma.value, "data", torch.arange(30.0).double()),
     ],
 )
 def test_a_repeated_call_notices_what_changed(change):
@@ -260,3 +272,37 @@ def test_a_repeated_call_notices_what_changed(change):
         sum(y.sum() for y in ys).backward()
         results.append([array(t) for t in (*ys, x.grad, r.grad, *layer.variables)])
     np.testing.assert_equal(*results)
+
+
+def test_second_order_under_a_mask(entry):
+    x = leaf(X)
+    y = ops.batch_norm(x, GAMMA, BETA, mask=MASK, implementation=entry)
+    (dx,) = torch.autograd.grad((y * y * leaf(DY)).sum() / 2, x, create_graph=True)
+    assert_close(torch.autograd.grad(dx, x, leaf(DIRECTION))[0], CASES["batch norm"].curvature())
+
+
+@pytest.mark.parametrize("how", ["hook", "new data"])
+def test_a_backward_pass_notices_that_a_saved_tensor_was_replaced(how):
+    """The kernel of the earlier steps would read the float64 values as float32."""
+    layer, x, dy = MovingStatsNormalization(), leaf(X), leaf(DY)
+    expected = [torch.autograd.grad(layer(x, training=True), x, dy)[0] for _ in range(3)][-1]
+    unpack = torch.Tensor.double if how == "hook" else lambda tensor: tensor
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, unpack):
+        y = layer(x, training=True)
+    if how == "new data":
+        layer.gamma.value.data = layer.gamma.value.data.double()
+    assert_close(torch.autograd.grad(y, x, dy)[0], array(expected))
+
+
+def test_a_subclass_may_compute_its_settings():
+    momenta = [1.0]
+
+    class Scheduled(MovingStatsNormalization):
+        momentum = property(lambda _: momenta[0], lambda *_: None)
+
+    layer = Scheduled(warmup=False)
+    for _ in range(3):
+        layer(leaf(X), training=True)
+    momenta[0] = 0.0
+    layer(leaf(X), training=True)
+    assert_close(layer.moving_variance, X.astype("float64").var((0, 1)))

@@ -16,9 +16,9 @@ ROWS = 16384
 def case(request, rng, every_name):
     rows, implementation = request.param
     if implementation == "native" and (
-        "mask" in request.node.name or "without" in request.node.name
+        "empty" in request.node.name or "virtual" in request.node.name
     ):
-        implementation, rows = "closed_form", 256  # What serves masks on an accelerator.
+        implementation, rows = "closed_form", 256  # What serves them on an accelerator.
     if implementation == "triton" and on_cpu():
         rows = 384  # Three programs. The interpreter takes minutes over more.
 
