@@ -107,12 +107,12 @@ def as_in_fit() -> contextlib.AbstractContextManager[None]:
 def prepare(
     subject: Subject, inputs: Inputs, dy: Tensor, *, backward: bool, eager: bool, raw: Any = None
 ) -> Callable[[], Any]:
-    """A function that runs a step and waits for it. `raw(x, dy)` may stand in for the step."""
+    """A function that runs a step and waits for it. `raw(inputs, dy)` may stand in for it."""
     if BACKEND == "torch" and subject.compiler:
         import torch
 
         subject = subject._replace(apply=torch.compile(subject.apply, dynamic=False))
-    run = step(subject, backward) if raw is None else lambda inputs, dy, *_: raw(inputs[0], dy)
+    run = step(subject, backward) if raw is None else lambda inputs, dy, *_: raw(inputs, dy)
     variables = subject.parameters, subject.state
     if BACKEND == "jax":
         import jax

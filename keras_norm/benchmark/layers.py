@@ -85,15 +85,20 @@ def contest(case: Case, torch_compile: bool = False) -> Contest:
         runs[PLAIN] = prepare(contenders.stack(case.plain(), contenders.our_layers))
 
     def floor(multiply: Any) -> Any:
-        once = prepare(
-            frameworks.stateless(multiply),
-            lambda x, dy: (multiply(x), x * dy if case.backward else ()),
-        )
+        def passes(inputs: Inputs, dy: Tensor) -> Any:
+            """As many as it takes to read each input, in each direction, and write each result."""
+            x, *residual = inputs
+            y = x + residual[0] if residual else multiply(x)
+            if not case.backward:
+                return y
+            return y, x * dy, multiply(dy) if residual and case.activation else ()
+
+        once = prepare(frameworks.stateless(multiply), passes)
         once()
         return lambda: deque((once() for _ in range(case.depth)), maxlen=1)
 
+    runs[FLOOR] = floor(lambda x: x * 1.5)
     if not case.fuses:
-        runs[FLOOR] = floor(lambda x: x * 1.5)
         if case.eager or frameworks.BACKEND == "torch":  # Tracing removes a layer call's cost.
             runs[FLOOR_IN_A_LAYER] = floor(Multiply(dtype=case.policy))
         if case.group == SITE and frameworks.BACKEND == "torch" and frameworks.on_cpu():

@@ -106,11 +106,12 @@ def _line(
         )
     )
     values = [value for value in (whole, small) if value is not None]
+    is_our_total = combine is _total and contenders[1] != FLOOR
     yield {
         **_verdict(target, " / ".join(contenders), values, goal, most),
         "few faults": small if large else None,
         "many faults": large,
-        "our ms": sum(p.denominator * p.weight for p in pairs) if combine is _total else None,
+        "our ms": sum(p.denominator * p.weight for p in pairs) if is_our_total else None,
         "worst": f"{worst(pairs).ratio:.2f} at {worst(pairs).case}",
     }
 
@@ -120,10 +121,12 @@ def _sites(rows: list[Row], backend: str, on_cpu: bool) -> Iterator[Row]:
     goals: dict[str, float] = {**dict.fromkeys(_PEERS, 2), _COMPILED: 1.5}
     if not on_cpu:
         goals = {STOCK: 4, "torch.nn": 1.5, _COMPILED: 1} if backend == "torch" else {STOCK: 1}
+    bounds = [(name, FLOOR) for name in (OURS, _STOCK_XLA, "torch.nn", STOCK)]  # What is to gain.
     for network in dict.fromkeys(name for row in rows for name in row["facts"]["sites"]):
-        for duel in duels:
+        for duel in (*duels, *bounds):
             count = lambda facts, network=network: facts["sites"].get(network, 0)  # noqa: E731
-            yield from _line(f"{network}, all sites", rows, duel, goals.get(duel[0]), count, _total)
+            goal = None if duel in bounds else goals.get(duel[0])
+            yield from _line(f"{network}, all sites", rows, duel, goal, count, _total)
 
     def norms_from(elements: float) -> Callable[[Any], int]:
         return lambda facts: sum(facts["norms"].values()) * (facts["elements"] >= elements)
@@ -133,8 +136,8 @@ def _sites(rows: list[Row], backend: str, on_cpu: bool) -> Iterator[Row]:
             yield from _line("plain, from 10M", rows, (ours, FLOOR), 2, norms_from(1e7), most=True)
         return
     eager_duels = [duel for duel in duels if duel[0] != _COMPILED]
-    for duel in eager_duels:
-        goal = 2 if backend == "jax" else 1.3
+    for duel in (*eager_duels, *bounds):
+        goal = None if duel in bounds else 2 if backend == "jax" else 1.3
         yield from _line("plain, geometric mean", rows, duel, goal, norms_from(0), _mean)
     for duel in eager_duels:
         yield from _line("any site from 100K", rows, duel, 1, lambda f: f["elements"] >= 1e5)
@@ -144,8 +147,6 @@ def _sites(rows: list[Row], backend: str, on_cpu: bool) -> Iterator[Row]:
     for duel in dict.fromkeys([(alone, FLOOR), (OURS, FLOOR), (OURS, FLOOR_IN_A_LAYER)]):
         most = 1.7 if duel == (alone, FLOOR) else None
         yield from _line("plain, from 1M", rows, duel, most, norms_from(1e6), most=True)
-    for peer in (duel[0] for duel in eager_duels if duel[1] == OURS):  # What is left to gain.
-        yield from _line("plain, geometric mean", rows, (peer, FLOOR), None, norms_from(0), _mean)
 
 
 def _by_group(rows: list[Row], column: str) -> Iterable[tuple[str, dict[str, float]]]:

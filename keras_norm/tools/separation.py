@@ -36,8 +36,8 @@ def is_fused(layer: keras.Layer) -> bool:
     return has_keyword or activation_of(layer) is not None
 
 
-def _given_a_residual(model: keras.Layer, norms: Collection[keras.Layer]) -> set[keras.Layer]:
-    """Those of `norms` that get one from code. Only a trace can tell."""
+def _trace(model: keras.Layer, norms: Collection[keras.Layer] = ()) -> set[keras.Layer]:
+    """Call `model` on symbolic inputs. Returns those of `norms` that got a residual."""
     # Not every model can be traced: without a graph, Keras keeps its input shapes but no dtypes.
     with contextlib.suppress(Exception):
         if (function := function_of(model)) is not None:
@@ -62,7 +62,7 @@ def masked_alone(model: keras.Layer) -> set[keras.Layer]:
 
     if norms and masks.may_exist(paths):
         with intercept(norms, record):  # The graph of a nested model does not show its masks.
-            _given_a_residual(model, ())
+            _trace(model)
     return found
 
 
@@ -74,7 +74,7 @@ def obstacles(model: keras.Layer, models: list[keras.Model]) -> dict[keras.Layer
     hidden = [norm for norm in norms if norm in holders or norm is model]
     fused = {norm: "an activation" for norm in hidden if activation_of(norm) is not None}
     if hidden and not fused:
-        fused = dict.fromkeys(_given_a_residual(model, hidden), "a residual")
+        fused = dict.fromkeys(_trace(model, hidden), "a residual")
     fused |= {layer: "taken a layer's place" for layer in paths if isinstance(layer, PassThrough)}
     dropped = "its residual has no mask, so an `Add` would drop that of its input"
     problems = dict.fromkeys(masked_alone(model), dropped)
