@@ -296,3 +296,32 @@ print(layer.moving_mean.value.device)
     finally:
         worker.kill()
         worker.wait()
+
+
+@pytest.mark.parametrize(
+    "order", ["dense norm relu declare", "mask dense norm relu declare", "mask dense declare norm"]
+)
+def test_under_xla_another_layer_may_declare_a_length(rng, order):
+    x, weights = rng.standard_normal((32, 16, 16, 16), "float32"), []
+
+    def declare(tensor):
+        tensor.set_shape((16, *x.shape[1:]))
+        return tensor
+
+    for norm in MovingStatsNormalization(warmup=False), keras.layers.BatchNormalization():
+        keras.utils.set_random_seed(0)
+        layers = {
+            "mask": keras.layers.Lambda(lambda t: t[t[:, 0, 0, 0] < 100], x.shape[1:]),
+            "dense": keras.layers.Dense(16),
+            "norm": norm,
+            "relu": keras.layers.ReLU(),
+            "declare": keras.layers.Lambda(lambda t: declare(tf.identity(t)), x.shape[1:]),
+        }
+        model = keras.Sequential([keras.Input(x.shape[1:]), *map(layers.get, order.split())])
+        model.compile(
+            "sgd", lambda _, y: tf.reduce_mean(y**3), jit_compile=True, steps_per_execution=2
+        )
+        model.fit(tf.data.Dataset.from_tensor_slices((x, x)).batch(16), shuffle=False, verbose=0)
+        weights.append(model.get_weights())
+    for ours, stock in zip(*weights, strict=True):
+        np.testing.assert_allclose(ours, stock, rtol=0, atol=1e-5)

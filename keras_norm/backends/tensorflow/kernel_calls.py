@@ -92,7 +92,7 @@ def _as_operation(step: Step, *arguments: Tensor) -> list[Tensor]:
 def _padded(tensor: Tensor) -> Tensor:
     """Under XLA a length that depends on data has a fixed bound, and a custom call needs that."""
     shape = tensor.shape
-    for axis in (axis for axis, n in enumerate(shape) if n is None):
+    for axis in range(len(shape)):  # XLA does not learn the lengths that a graph merely declares.
         tensor = compat.xla.remove_dynamic_dimension_size(tensor, axis)
     tensor.set_shape(shape)
     return tensor

@@ -56,6 +56,8 @@ def custom_call(
     shapes = [shape_of(shape) for shape, _ in outputs]
     operands = [*args, *(((len(shape),), "int32") for shape, _ in outputs)]
     results = ", ".join(_type(*output) for output in outputs)
+    # A later layer may have told dy a length that x lacks, and an alias needs equal types.
+    in_place = select.overwrites_dy(step) and types[0] == _type(*outputs[0])
     return f"""
     module attributes {{jax.uses_shape_polymorphism = true}} {{
       func.func public @main({", ".join(map("{}: {}".format, names, types))}) -> ({results}) {{
@@ -66,7 +68,7 @@ def custom_call(
           indices_of_shape_operands =
             dense<{list(range(len(args), len(operands)))}> : tensor<{len(outputs)}xi64>,
           operand_layouts = [{_row_major(operands)}],
-          output_operand_aliases = [{_FIRST_IN_PLACE if select.overwrites_dy(step) else ""}],
+          output_operand_aliases = [{_FIRST_IN_PLACE if in_place else ""}],
           result_layouts = [{_row_major(outputs)}]
         }} : ({", ".join(_type(*operand) for operand in operands)}) -> ({results})
         return {", ".join(f"%y#{i}" for i in range(len(outputs)))} : {results}
