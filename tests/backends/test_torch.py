@@ -306,3 +306,23 @@ def test_a_subclass_may_compute_its_settings():
     momenta[0] = 0.0
     layer(leaf(X), training=True)
     assert_close(layer.moving_variance, X.astype("float64").var((0, 1)))
+
+
+def test_a_tensor_of_another_kind_at_a_known_address_is_noticed():
+    layer, x, dy = MovingStatsNormalization(), leaf(X).bfloat16().float(), leaf(DY)
+    expected = [torch.autograd.grad(layer(x, training=True), x, dy)[0] for _ in range(3)][-1]
+
+    def halved_in_place(tensor):
+        if tensor.shape != x.shape:
+            return tensor
+        values, memory = tensor.bfloat16(), tensor.data.view(torch.bfloat16).view(-1)
+        return memory[: x.numel()].view(x.shape).copy_(values)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, halved_in_place):
+        y = layer(x * 1, training=True)
+    assert_close(torch.autograd.grad(y, x, dy)[0], array(expected), 2**-8)
+
+    for weight in layer.weights:
+        weight.value.data = weight.value.data[:16]
+    with pytest.raises(RuntimeError, match="size"):
+        layer(x, training=True)

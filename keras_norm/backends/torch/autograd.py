@@ -55,13 +55,13 @@ def gradients(
 
 
 def _first_order(
-    plan: execution.Plan, addresses: list[int] | None, arguments: Sequence[Tensor]
+    plan: execution.Plan, memory: list[Any] | None, arguments: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    """The results of the backward step. `addresses` are those at which its tensors were saved."""
+    """The results of the backward step. `memory` is that of its tensors when they were saved."""
     if compat.is_differentiated():
         return plan.backward.by_formula(*arguments)
     # A hook or a move to another device may have replaced them since.
-    same = addresses is not None and compat.addresses_of(arguments[1:]) == addresses
+    same = memory is not None and compat.memory_of(arguments[1:]) == memory
     plans = plan.backward_plans if same else {}
     kind = compat.has_dispatch_mode(), compat.kind_of(arguments[0])
     if (found := plans.get(kind)) is None:
@@ -76,7 +76,7 @@ class _Function(torch.autograd.Function):
         results = plan.execute((*inputs, *state))
         tensors = kept(plan.step, plan.kept, results, inputs)
         context.save_for_backward(*tensors)
-        context.noted = plan, compat.addresses_of(tensors)
+        context.noted = plan, compat.memory_of(tensors)
         if plan.step.rate is not None:  # Nobody else needs the statistics.
             return results[0]
         context.mark_non_differentiable(*results[1:])
@@ -85,8 +85,8 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, dy: Tensor, *_: Tensor) -> Any:
-        (plan, addresses), arguments = context.noted, (dy, *context.saved_tensors)
-        execute = functools.partial(_first_order, plan, addresses, arguments)
+        (plan, memory), arguments = context.noted, (dy, *context.saved_tensors)
+        execute = functools.partial(_first_order, plan, memory, arguments)
         return None, *gradients(plan.step, plan.backward, arguments, execute)
 
 

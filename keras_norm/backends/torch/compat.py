@@ -3,8 +3,8 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from operator import itemgetter
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ has_dispatch_mode: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 copy_each = torch._foreach_copy_
 _PLAIN = torch.Tensor, torch.nn.Parameter
+_dtype_and_size = attrgetter("dtype", "nbytes")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _own_hooks, _global_hooks = itemgetter(*_HOOKS), itemgetter(*[f"_global{name}" for name in _HOOKS])
 
@@ -56,17 +57,20 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN
 
 
-def addresses_of(tensors: Iterable[Tensor]) -> list[int] | None:
-    """None if one of them has no storage."""
+def memory_of(tensors: Sequence[Tensor]) -> list[Any] | None:
+    """Their addresses, and then their dtypes and sizes. None if one of them has no storage."""
     try:
-        return list(map(Tensor.data_ptr, tensors))
+        return [*map(Tensor.data_ptr, tensors), *map(_dtype_and_size, tensors)]
     except RuntimeError:
         return None
 
 
 def kind_of(tensor: Tensor) -> tuple[Any, ...]:
     """Its shape, dtype and device, and all that decides `is_plain` and `holds_its_values`."""
-    stored = type(tensor) in _PLAIN and addresses_of((tensor,)) not in (None, [0])
+    try:
+        stored = type(tensor) in _PLAIN and tensor.data_ptr() != 0
+    except RuntimeError:
+        stored = False
     return tensor.shape, tensor.dtype, tensor.device, type(tensor), stored, tensor.is_neg()
 
 

@@ -28,8 +28,8 @@ class _Repeat(NamedTuple):
     names: Sequence[str]
     settings: Sequence[Any]  # The layer's attributes of those names.
     variables: list[keras.Variable]
-    addresses: list[int]  # Of their values. It is the quickest test that they are the same.
-    aliases: list[Tensor]  # Keep any other tensor from getting one of those addresses.
+    memory: list[Any]  # Of their values. It is the quickest test that they are the same.
+    aliases: list[Tensor]  # Keep any other tensor from getting one of their addresses.
     plan: execution.Plan
     arrange: Callable[[list[Tensor]], Sequence[Tensor]]  # From values and tensors to arguments.
 
@@ -92,16 +92,16 @@ def _call_and_note(
     own = keras_compat.own_values(variables)
     places = {id(tensor): position for position, tensor in enumerate(own + tensors)}
     updates_elsewhere = plan.step.rate is None and not plan.step.operation.elementwise
-    addresses = compat.addresses_of(own) if all(map(compat.is_plain, own)) else None
     if updates_elsewhere or sorted(map(id, arguments)) != sorted(places):
         return y
-    if addresses and all(addresses):
+    memory = compat.memory_of(own) if all(map(compat.is_plain, own)) else None
+    if memory and all(memory):  # Tensors on the meta device all have the address 0.
         _repeats[layer] = _Repeat(
             circumstances,
             names,
             list(map(layer.__dict__.get, names)),
             variables,
-            addresses,
+            memory,
             [value.detach() for value in own],
             plan,
             itemgetter(*[places[id(tensor)] for tensor in arguments]),
@@ -128,7 +128,9 @@ def call(
         elif name != "training" and value is not None:
             return None
     for tensor in tensors:
-        if type(tensor) is not Tensor or getattr(tensor, ATTACHED_MASK, None) is not None:
+        if type(tensor) is not Tensor or tensor.is_nested:
+            return None
+        if getattr(tensor, ATTACHED_MASK, None) is not None:
             return None
     if (keywords := keras_compat.resolved_keywords(layer, kwargs)) is None:
         return None
@@ -136,7 +138,7 @@ def call(
     if (repeat := _repeats.get(layer)) is not None and circumstances == repeat.circumstances:
         own = list(map(keras_compat.own_value, repeat.variables))
         unchanged = all(map(is_, map(layer.__dict__.get, repeat.names), repeat.settings))
-        if unchanged and compat.addresses_of(own) == repeat.addresses:
+        if unchanged and compat.memory_of(own) == repeat.memory:
             return run_plan(repeat.plan, repeat.arrange(own + tensors))[0]
     if not _suits_input_spec(layer.input_spec, args[0]):
         return None
