@@ -13,10 +13,8 @@ from torch import Tensor
 from torch.nn.modules import module as _modules
 from torch.utils._python_dispatch import _disable_current_modes
 
-OPENMP_PARALLEL = ctypes.cast(
-    getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p
-).value
-"""The address by which PyTorch starts its threads, or None."""
+LIBRARY = ctypes.CDLL(torch._C.__file__)
+"""It leads to the OpenMP by which PyTorch starts its threads."""
 
 has_dispatch_mode: Callable[[], int] = torch._C._len_torch_dispatch_stack
 """Whether a tracer or counter watches each operation, and would miss a kernel's call."""

@@ -55,7 +55,7 @@ def _by_numba(step: Step, arguments: Sequence[Tensor]) -> Execute:
     dispatch = cpu_kernels("dispatch")
     # PyTorch's threads spin between operations, so others would fight them for the cores.
     if os.getpid() == _IMPORTING_PROCESS:  # OpenMP's threads do not survive a fork.
-        dispatch.borrow_openmp(compat.OPENMP_PARALLEL or 0)
+        dispatch.borrow_openmp(compat.LIBRARY)
     dtype = str(arguments[0].dtype).removeprefix("torch.")
     specs = step.result_specs(dict(zip(step.arguments, arguments, strict=True)), torch.float32)
     shapes = [tuple(tensor.shape) for tensor in (*arguments, *specs)]

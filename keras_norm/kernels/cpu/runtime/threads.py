@@ -4,11 +4,12 @@ The threads are the framework's OpenMP pool if it has one, and otherwise workers
 sleep between jobs. Numba's pools would not do: one aborts in a forked child, another on concurrent
 calls, and OpenMP's idle threads spin on the cores that JAX and TensorFlow need next.
 
-Each thread has a queue of neighbouring tasks, so that it meets the same memory in successive jobs,
-and then helps with the other queues. The caller can finish alone, so a worker that is late or busy
-costs speed and nothing else.
+The n-th thread starts with the n-th queue of neighbouring tasks, and then helps with the others. So
+it meets the memory that it had in the last job, or in PyTorch's last operation, which is in its own
+cache. The caller can finish alone, so a worker that is late or busy costs speed and nothing else.
 """
 
+import ctypes
 import os
 
 import numba
@@ -41,12 +42,13 @@ _WORKER = native.structure(
     semaphore=ADDRESS,
     padding=(INTEGER, 5),
 )
+_POOL = native.structure(parallel=ADDRESS, thread_number=ADDRESS)
 _UNSTARTED, _IDLE = range(2)
 _STATE, _SIGNALLED = native.offset(_WORKER, "state"), native.offset(_WORKER, "signalled")
 _WORKER_SIZE = _WORKER.itemsize
 
 _WORKERS, _workers = native.shared("workers", _WORKER, _MOST_THREADS)
-_OPENMP, _openmp = native.shared("openmp", native.structure(parallel=ADDRESS))
+_OPENMP, _openmp = native.shared("openmp", _POOL)
 
 
 def _forget_threads() -> None:
@@ -65,9 +67,11 @@ _signal = native.external("PyThread_release_lock", types.void, _word)
 _yield_core = native.external("sched_yield" if os.name == "posix" else "SwitchToThread", types.intc)
 
 
-def borrow_openmp(gomp_parallel: int) -> None:
-    """Use the OpenMP pool whose `GOMP_parallel` has this address, unless it is 0."""
-    _OPENMP["parallel"] = gomp_parallel
+def borrow_openmp(library: ctypes.CDLL) -> None:
+    """Use the OpenMP pool that `library` links to, if there is one."""
+    if hasattr(library, "GOMP_parallel"):
+        _OPENMP["thread_number"] = native.address_of(library.omp_get_thread_num)
+        _OPENMP["parallel"] = native.address_of(library.GOMP_parallel)
 
 
 def limit(setting: int = 0) -> int:
@@ -78,16 +82,17 @@ def limit(setting: int = 0) -> int:
 @subroutine
 def worth(elements: int, most: int) -> int:
     """How many threads, up to `most`, a pass over this many elements repays."""
-    share = _ELEMENTS_PER_OPENMP_THREAD if native.words(_openmp())[0] != 0 else _ELEMENTS_PER_WORKER
+    has_openmp = view(_openmp(), _POOL).parallel != 0
+    share = _ELEMENTS_PER_OPENMP_THREAD if has_openmp else _ELEMENTS_PER_WORKER
     return native.larger(1, native.smaller(native.smaller(most, _MOST_THREADS), elements // share))
 
 
-@callback
-def _take_part(address: int) -> None:
+@subroutine
+def _take_part(address: int, first_queue: int) -> None:
     job = view(address, _JOB)
     thread = native.fetch_add(job.counters + job.threads * CACHE_LINE, 1)
     for turn in range(job.threads):
-        queue = (thread + turn) % job.threads
+        queue = (first_queue + turn) % job.threads
         first, stop = queue * job.tasks // job.threads, (queue + 1) * job.tasks // job.threads
         while True:
             task = first + native.fetch_add(job.counters + queue * CACHE_LINE, 1)
@@ -97,12 +102,18 @@ def _take_part(address: int) -> None:
 
 
 @callback
+def _take_part_in_openmp(address: int) -> None:
+    number = native.call(view(_openmp(), _POOL).thread_number, (0,))
+    _take_part(address, number & (_MOST_THREADS - 1))  # It is an int32.
+
+
+@callback
 def _work(worker: int) -> None:
     polls = 0
     while True:
         job = native.fetch_add(worker + _STATE, 0)
         if job > _IDLE and native.replace(worker + _STATE, job, job + 1):
-            native.call(_take_part(), (job,))
+            _take_part(job, 1 + (worker - _workers()) // _WORKER_SIZE)
             polls = _POLLS_FOR_NEXT_JOB * view(job, _JOB).more_follows
             native.replace(worker + _STATE, job + 1, _IDLE)
         elif polls > 0:
@@ -136,13 +147,13 @@ def run(function: int, argument: int, tasks: int, threads: int, more_follows: bo
     job = native.new(_JOB)
     job.function, job.argument, job.tasks, job.threads = function, argument, tasks, threads
     job.counters, job.more_follows = native.stack((threads + 1) * CACHE_LINE // WORD), more_follows
-    address, openmp = native.address(job), native.words(_openmp())[0]
+    address, openmp = native.address(job), view(_openmp(), _POOL).parallel
     if openmp != 0 and threads > 1:
-        native.call(openmp, (_take_part(), address, threads, 0))
+        native.call(openmp, (_take_part_in_openmp(), address, threads, 0))
         return
     for index in range(threads - 1):
         _offer(_workers() + index * _WORKER_SIZE, address)
-    native.call(_take_part(), (address,))
+    _take_part(address, 0)
     for index in range(threads - 1):
         state = _workers() + index * _WORKER_SIZE + _STATE
         native.replace(state, address, _IDLE)
