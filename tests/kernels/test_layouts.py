@@ -72,6 +72,7 @@ def assert_gradients(found, **expected):
 @example([3, 5, 300, 130], {0, 2, 3}, True, 4)  # On runs that are folded into columns.
 @example([40, 17001], {0}, True, 2)  # Alone, on bands.
 @example([3000, 300], {0}, True, 2)  # Together, along wide rows with a tail.
+@example([520, 2048], {0}, True, 2)  # Along the widest rows that are not cut.
 @example([64, 1100, 7], {0, 2}, False, 3)  # Bands of several columns to a feature.
 @example([2, 300, 4101], {1}, False, 5)  # Groups that are cut into bands.
 @example([7, 3, 4001, 7], {0, 2}, True, 4)  # Joined rows, with a short one in each member.

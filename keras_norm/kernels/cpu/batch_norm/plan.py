@@ -30,7 +30,7 @@ _WIDEST_BAND = 1024  # Slots whose coefficients and sums stay in the first-level
 _CACHED = 1 << 15  # Elements of each tensor for which the second-level cache has room.
 _STRETCH = 1 << 10  # Contiguous elements that memory needs to reach its speed.
 _COLUMN_STEP = 8
-_ROWS_PER_TASK = 128  # Fewer would not repay the task's own row of sums.
+_ROWS_PER_TASK = 256  # Fewer would not repay the task's own row of sums.
 _MOST_TASKS_PER_THREAD = 8
 _STREAMED = 3 << 18  # Elements for each thread from which an output would not stay in the caches.
 
@@ -134,7 +134,9 @@ def cut(plan: Record, threads: int, two_passes: bool) -> None:
     rows, groups = plan.rows * plan.members, plan.features // plan.group_features
     # One pass gains nothing from the cache, and columns are quickest in the order of memory.
     cached = larger(_CACHED // rows, _STRETCH) if two_passes and plan.run > 1 else plan.pitch
-    bands = larger(pieces(plan.pitch, cached), pieces(plan.slots, _WIDEST_BAND))
+    # Frameworks divide rows among threads, so a band would read from the caches of other cores.
+    uncut = plan.run == 1 and plan.slots <= 2 * _WIDEST_BAND and rows >= threads * _ROWS_PER_TASK
+    bands = larger(pieces(plan.pitch, cached), 1 if uncut else pieces(plan.slots, _WIDEST_BAND))
     if bands > 1 or rows < threads:
         bands = pieces(bands, threads) * threads
     plan.band = smaller(pieces(pieces(plan.slots, bands), unit) * unit, plan.slots)
