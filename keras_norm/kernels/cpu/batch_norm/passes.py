@@ -38,6 +38,7 @@ Totals = dict[str, Array]
 
 _LONGEST_SUM = 32 * WIDTH  # In float32. Equal terms all round the same way, which adds up.
 _AHEAD = 1024  # The fewest elements between a prefetch and its load.
+_AHEAD_IN_ORDER = 768  # A whole row ahead would push the coefficients out of the first-level cache.
 _WIDE = 16 * WIDTH  # Columns from which a row repays loading the coefficients for each vector.
 _WIDEST = 128 * WIDTH  # Columns whose float32 sums have room on the stack.
 
@@ -189,7 +190,9 @@ class _Pass:
         for row in partial.values():
             for slot in loop(0, slots, WIDTH):
                 row.store(slot, zeros())
-        ahead = (self.pitch + _AHEAD - 1) // self.pitch * self.pitch
+        near = _AHEAD_IN_ORDER // (2 if self.variant.is_backward else 1)  # It has more tensors.
+        next_in_band = (self.pitch + _AHEAD - 1) // self.pitch * self.pitch
+        ahead = slots.equals(self.pitch).choose(near, next_in_band)
         for start in loop(first, stop, self.pitch):
             self.prefetcher.restart(start + ahead)
             for slot, c, lanes in self._columns(slots):
