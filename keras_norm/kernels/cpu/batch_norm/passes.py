@@ -105,6 +105,8 @@ class _Pass:
             x, data = request.x.data, getattr(request, name).data
             in_place = data.equals(x) | data.equals(request.dy.data)  # Then it is cached already.
             self.streams[name] = self.is_large & (data % CACHE_LINE).equals(0) & ~in_place
+            if name == "dresidual" and is_measured(variant):
+                self.streams[name] &= self.run.equals(1)  # Runs stay cached for the second pass.
             self.prefetched[name] = Array(self.streams[name].choose(x, data))
 
     def _arithmetic(self, load: Callable[[str], Value], c: Vectors) -> _Work:
