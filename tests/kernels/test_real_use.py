@@ -75,6 +75,21 @@ print(child.exitcode)
 
 
 @pytest.mark.backends("torch")
+@pytest.mark.skipif(platform.system() != "Linux", reason="It counts the threads in /proc.")
+def test_the_kernels_run_on_pytorchs_own_threads():
+    program = """
+import torch
+keras_norm.ops.batch_norm(x)
+large = torch.rand(1 << 16, 32)
+large.sum()  # PyTorch starts its threads.
+before = os.listdir("/proc/self/task")
+keras_norm.ops.batch_norm(large)
+print(os.listdir("/proc/self/task") == before)
+"""
+    assert run_python("-c", PREAMBLE.format("") + program).split() == ["True"]
+
+
+@pytest.mark.backends("torch")
 def test_pytorchs_thread_setting_is_followed_and_left_alone(rng, monkeypatch):
     import torch
 
