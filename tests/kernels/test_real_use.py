@@ -79,7 +79,7 @@ print(child.exitcode)
 def test_the_kernels_run_on_pytorchs_own_threads():
     program = """
 import torch
-keras_norm.ops.batch_norm(x)
+keras_norm.ops.batch_norm(x[:1])  # Too small for a thread of ours.
 large = torch.rand(1 << 16, 32)
 large.sum()  # PyTorch starts its threads.
 before = os.listdir("/proc/self/task")
