@@ -1,5 +1,6 @@
 """The kernels among threads, forks, thread settings and awkward installations."""
 
+import os
 import platform
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -87,6 +88,30 @@ keras_norm.ops.batch_norm(large)
 print(os.listdir("/proc/self/task") == before)
 """
     assert run_python("-c", PREAMBLE.format("") + program).split() == ["True"]
+
+
+@pytest.mark.backends("numpy")
+@pytest.mark.skipif(
+    platform.system() != "Linux" or len(os.sched_getaffinity(0)) < 2, reason="It needs two cores."
+)
+def test_a_worker_avoids_its_callers_core_and_no_other_thread_is_moved():
+    program = """
+from keras_norm.maths.operations import ScaleAndShift, Step
+from tests.support import run_kernel
+cores, one = sorted(os.sched_getaffinity(0))[:2], np.ones((), "f")
+def run(): run_kernel(Step(ScaleAndShift(False), ("x", "scale", "shift")), [x, one, one], [x], 2)
+def masks(): return {t: os.sched_getaffinity(int(t)) for t in os.listdir("/proc/self/task")}
+os.sched_setaffinity(0, cores)
+before = masks()
+run()
+after = masks()
+(worker,) = after.keys() - before.keys()
+print(len(after.pop(worker)), after == before)
+for core in cores:  # A caller with no other core.
+    os.sched_setaffinity(0, [core])
+    run()
+"""
+    assert run_python("-c", PREAMBLE.format("") + program).split() == ["1", "True"]
 
 
 @pytest.mark.backends("torch")

@@ -15,7 +15,7 @@ import os
 import numba
 from numba import types
 
-from keras_norm.kernels.cpu.runtime import native
+from keras_norm.kernels.cpu.runtime import affinity, native
 from keras_norm.kernels.cpu.runtime.lowering import callback, subroutine
 from keras_norm.kernels.cpu.runtime.native import ADDRESS, CACHE_LINE, INTEGER, WORD, view
 
@@ -40,7 +40,9 @@ _WORKER = native.structure(
     state=INTEGER,
     signalled=INTEGER,
     semaphore=ADDRESS,
-    padding=(INTEGER, 5),
+    thread=INTEGER,
+    avoided_core=INTEGER,
+    padding=(INTEGER, 3),
 )
 _POOL = native.structure(parallel=ADDRESS, thread_number=ADDRESS)
 _UNSTARTED, _IDLE = range(2)
@@ -126,15 +128,18 @@ def _work(worker: int) -> None:
 
 @subroutine
 def _offer(worker: int, job: int) -> None:
+    own = view(worker, _WORKER)
     if native.replace(worker + _STATE, _UNSTARTED, job + 1):  # Busy, to other callers.
-        semaphore = view(worker, _WORKER).semaphore = _new_semaphore()
+        semaphore = own.semaphore = _new_semaphore()
         if semaphore != 0:
             _wait(semaphore, 1)
         native.replace(worker + _STATE, job + 1, _IDLE if semaphore != 0 else _UNSTARTED)
         if semaphore != 0:
-            _start_thread(_work(), worker)
+            own.avoided_core, own.thread = -1, _start_thread(_work(), worker)
     if native.replace(worker + _STATE, _IDLE, job) and native.replace(worker + _SIGNALLED, 0, 1):
-        _signal(view(worker, _WORKER).semaphore)
+        if own.thread != 0 and own.thread != -1:  # It has started.
+            own.avoided_core = affinity.keep_off_this_core(own.thread, own.avoided_core)
+        _signal(own.semaphore)
 
 
 @subroutine
