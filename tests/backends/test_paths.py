@@ -1,5 +1,7 @@
 """Under the thresholds that users have, large tensors reach the kernels and small ones do not."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -35,8 +37,11 @@ def test_all_three_layers(rng, kernel_calls, shape, large):
     assert served == ((expected if large else always) if on_cpu() else set())
 
 
-def _forward_kernels(kernel_calls):
-    return {kernel.operation for kernel in kernel_calls() if not kernel.is_backward}
+def assert_served_under_xla(kernel_calls, operation):
+    """The XLA of the oldest TensorFlow takes no foreign functions, so it gets no kernel."""
+    oldest = BACKEND == "tensorflow" and sys.modules[BACKEND].__version__.startswith("2.19.")
+    served = {kernel.operation for kernel in kernel_calls() if not kernel.is_backward}
+    assert served == (set() if oldest else {operation})
 
 
 @pytest.mark.backends("jax", "tensorflow")
@@ -56,7 +61,7 @@ def test_xla_writes_an_output_that_it_may_fuse(rng, kernel_calls, reader, exampl
     model = keras.Sequential([keras.Input(batch_shape=x.shape), norm, reader()])
     model.compile("sgd", lambda _, y: keras.ops.mean(y), jit_compile=True)
     model.train_on_batch(x, x[:, 0, 0])
-    assert _forward_kernels(kernel_calls) == {kernel}
+    assert_served_under_xla(kernel_calls, kernel)
     assert_close(norm.moving_variance, reference.moments(x, (0, 1))[1].ravel())
 
 
@@ -82,4 +87,4 @@ def test_training_with_the_output_left_to_xla(rng, kernel_calls, axis, masked, o
     expected = gamma - steps[0], beta - steps[1], mean, variance
     for actual, wanted in zip(norm.weights, expected, strict=True):
         assert_close(actual, wanted)
-    assert _forward_kernels(kernel_calls) == {"Measure"}
+    assert_served_under_xla(kernel_calls, "Measure")
