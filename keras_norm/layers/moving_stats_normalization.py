@@ -314,6 +314,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         backend.colocate(list(variables.values()))
         values = backend.values(variables.values())
         state = {name: tensors.cast(v, dtype) for name, v in zip(variables, values, strict=True)}
+        state = backend.read_once(state) if self.renorm else state
         options = self._reduction_axes, self.epsilon, activation
         others = replicas.find(self.synchronized, x)
         composite = self.renorm or self.virtual_batch_size or self.unbiased_moving_variance
@@ -337,7 +338,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
                 self.virtual_batch_size,
                 self.synchronized,
                 self.unbiased_moving_variance,
-                self._renormalize if self.renorm else None,
+                (lambda *args: self._renormalize(state, *args)) if self.renorm else None,
             )(operands)
             if others and not self.synchronized:
                 measured = statistics.average(replicas.of_each(others, measured))
@@ -347,12 +348,14 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
             variables[name].assign(value)
         return y
 
-    def _renormalize(self, measured: Statistics, gamma: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
-        variables, dtype = (self.renorm_mean.value, self.renorm_stddev.value), dtype_of(gamma)
-        targets = ops.stack([tensors.cast(variable, dtype) for variable in variables])
+    def _renormalize(
+        self, state: Tensors, measured: Statistics, gamma: Tensor, beta: Tensor
+    ) -> tuple[Tensor, ...]:
+        values = state["renorm_mean"], state["renorm_stddev"]
+        targets = ops.stack([tensors.cast(value, dtype_of(gamma)) for value in values])
         # A recomputed call must not see the updates since its first run.
         batch = ops.mean(ops.reshape(ops.stop_gradient(measured.mean), (-1, *targets.shape[1:])), 0)
-        targets = backends.current().as_first_seen(variables[0], batch, targets)
+        targets = backends.current().as_first_seen(self.renorm_mean.value, batch, targets)
         options = {
             "epsilon": self.epsilon,
             "clipping": arguments.renorm_clipping(self.renorm_clipping),

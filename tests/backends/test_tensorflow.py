@@ -325,3 +325,13 @@ def test_under_xla_another_layer_may_declare_a_length(rng, order):
         weights.append(model.get_weights())
     for ours, stock in zip(*weights, strict=True):
         np.testing.assert_allclose(ours, stock, rtol=0, atol=1e-5)
+
+
+def test_renorm_uses_the_reads_on_which_its_update_depends():
+    layer = MovingStatsNormalization(renorm=True, virtual_batch_size=2)
+    layer.build((4, 3))
+    graph = tf.function(layer).get_concrete_function(tf.ones((4, 3)), training=True).graph
+    inputs = {id(outer): inner for outer, inner in graph.captures}
+    for variable in layer.renorm_mean, layer.renorm_stddev:
+        users = [operation.type for operation in inputs[id(variable.value.handle)].consumers()]
+        assert sorted(users) == ["AssignVariableOp", "ReadVariableOp"]

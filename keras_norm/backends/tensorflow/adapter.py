@@ -179,6 +179,10 @@ class Adapter(Backend):
         results = _run(request, inputs | _as_tensors(state), chosen, implementation)
         return results[0], step.next_state(results)
 
+    def read_once(self, state: Tensors) -> Tensors:
+        # Grappler may let a read run after an assignment that does not use its value.
+        return _as_tensors(state)
+
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
         if compat.is_recomputing():
             return {}
