@@ -7,14 +7,17 @@ from typing import Any
 import keras
 
 from keras_norm.layers import MovingStatsNormalization
+from keras_norm.port import legacy_calls
 from keras_norm.port.layers import StridedGhostNormalization
+from keras_norm.port.legacy_calls import Entry, is_model
 from keras_norm.port.legacy_layers import FixedMode
 
-Entry = dict[str, Any]  # A layer or model: its "class_name", its "config", its place in a graph.
 _BATCH_NORMS = (*(f"BatchNormalization{v}" for v in ("", "V1", "V2")), "SyncBatchNormalization")
 _KERNEL = ("kernel_initializer", "kernel_regularizer", "kernel_constraint")
 # Arguments that tf.keras saved but never used, and that Keras 3 refuses.
 _UNUSED = {
+    "MultiHeadAttention": ("query_shape", "key_shape", "value_shape"),
+    **{f"SpatialDropout{rank}D": ("noise_shape", "trainable") for rank in (1, 2, 3)},
     **{f"Conv{rank}DTranspose": ("groups",) for rank in (1, 2, 3)},
     **{
         f"{kind}Conv{rank}D": ("groups", *_KERNEL)
@@ -32,13 +35,9 @@ def parse(text: str | bytes) -> Entry:
     return json.loads(text, object_hook=decode)
 
 
-def _is_model(entry: Entry) -> bool:
-    return entry["class_name"] in ("Sequential", "Functional", "Model")
-
-
 def _walk(entry: Entry) -> Iterator[Entry]:
     yield entry
-    if _is_model(entry):
+    if is_model(entry):
         for child in entry["config"]["layers"]:
             yield from _walk(child)
     elif entry["class_name"] in ("TimeDistributed", "Bidirectional", FixedMode.__name__):
@@ -53,13 +52,17 @@ def modernize(root: Entry, custom: Collection[str], strided: bool) -> set[str]:
     batch_norms, unwrapped = set(_BATCH_NORMS) - set(custom), set()
     for entry in _walk(root):
         name, config = entry["class_name"], entry["config"]
-        if _is_model(entry):
+        if is_model(entry):
             _modernize_model(entry)
         elif name in batch_norms:
             _replace_batch_norm(entry, strided)
         elif name == "TimeDistributed" and _unwraps(config["layer"], batch_norms):
             _unwrap(entry, strided)
             unwrapped.add(config["name"])
+        elif name == "ThresholdedReLU" and name not in custom:
+            entry["class_name"], config["threshold"] = "ReLU", config.pop("theta")
+        elif name == "Attention" and name not in custom:
+            entry["module"] = "keras.layers"  # The reader of old layers takes "dot" for a function.
         elif "axis" in config and not isinstance(config["axis"], int):
             _keep_axes(entry)
         _modernize_arguments(entry["class_name"], entry["config"], name in custom)
@@ -71,8 +74,9 @@ def _modernize_arguments(name: str, config: dict[str, Any], is_custom: bool) -> 
         config["dtype"] = config["dtype"]["config"]["name"]
     if is_custom:
         return
-    if config.get("time_major") is False:
-        del config["time_major"]
+    for argument in ("time_major", "softmax_robust_masking"):
+        if config.get(argument) is False:
+            del config[argument]
     for argument in _UNUSED.get(name, ()):
         config.pop(argument, None)
 
@@ -89,11 +93,13 @@ def _modernize_model(entry: Entry) -> None:
         if layer["class_name"] != "InputLayer":
             layer["config"].pop("batch_input_shape", None)
     if entry["class_name"] != "Sequential":
-        _renumber_calls(
-            config, wrapped={layer["name"] for layer in layers if _mode(layer) is not None}
+        legacy_calls.renumber(
+            config,
+            wrapped={layer["name"] for layer in layers if legacy_calls.mode_of(layer) is not None},
         )
         for layer in layers:
             _fix_mode(layer)
+            legacy_calls.pass_tensors_by_keyword(layer)
         for key in ("input_layers", "output_layers"):
             if isinstance(config[key], list) and len(config[key]) == 1:
                 config[key] = config[key][0]
@@ -105,58 +111,10 @@ def _modernize_model(entry: Entry) -> None:
         layers.insert(0, {"class_name": "InputLayer", "config": first})
 
 
-def _references(value: Any) -> Iterator[list[Any]]:
-    """Each `[layer name, call number, output number, ...]` within `value`."""
-    if isinstance(value, list) and [type(item) for item in value[:3]] == [str, int, int]:
-        yield value
-    elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _references(item)
-
-
-def _renumber_calls(config: dict[str, Any], wrapped: Collection[str]) -> None:
-    """tf.keras numbers most nested models' calls from 1.
-
-    Keras 3 counts from 0, except where a Functional model gives one of the outputs.
-    """
-    inner = list(_references([layer["inbound_nodes"] for layer in config["layers"]]))
-    outputs = list(_references(config["output_layers"]))
-    for model in filter(_is_model, config["layers"]):
-        own = [reference for reference in inner + outputs if reference[0] == model["name"]]
-        first = min((reference[1] for reference in own), default=0)
-        for reference in own:
-            reference[1] -= first
-        if model["class_name"] != "Sequential" and model["name"] not in wrapped:
-            for reference in outputs:
-                reference[1] += reference[0] == model["name"]
-
-
-def _call_options(entry: Entry) -> list[dict[str, Any]]:
-    """The keyword arguments of a layer's calls, which the file repeats for each input."""
-    return [item[3] if len(item) > 3 else {} for item in _references(entry["inbound_nodes"])]
-
-
-def _mode(entry: Entry) -> bool | None:
-    """The `training` that the graph gives to a layer's calls, if any."""
-    options = _call_options(entry)
-    modes = {call.get("training") for call in options}
-    if modes <= {None}:
-        return None
-    if len(modes) > 1 or any(
-        v is not None for o in options for k, v in o.items() if k != "training"
-    ):
-        raise ValueError(
-            f"Layer '{entry['name']}' is called with `training` and with other keyword arguments, "
-            "or in several modes. Keras 3 would pass that mode on to the layers after it. Build "
-            "this model in code, and copy the weights with `get_weights` and `set_weights`."
-        )
-    return bool(modes.pop())
-
-
 def _fix_mode(entry: Entry) -> None:
     """Move a call's `training` argument into a wrapper."""
-    if (mode := _mode(entry)) is not None:
-        for options in _call_options(entry):
+    if (mode := legacy_calls.mode_of(entry)) is not None:
+        for options in legacy_calls.options_of(entry):
             options.clear()
         inner = {key: entry.pop(key) for key in ("class_name", "config", "module") if key in entry}
         entry["config"] = {"name": entry["name"], "layer": inner, "mode": mode}

@@ -35,12 +35,12 @@ class MaskPassingTimeDistributed(_PassesMask, keras.layers.TimeDistributed):
         return ops.any(previous_mask, axis=within_step) if within_step else previous_mask
 
 
-_RECURRENT = ("RNN", "SimpleRNN", "GRU", "LSTM", "Bidirectional", *(f"ConvLSTM{n}D" for n in "123"))
+RECURRENT = ("RNN", "SimpleRNN", "GRU", "LSTM", "Bidirectional", *(f"ConvLSTM{n}D" for n in "123"))
 MASK_PASSING = {keras.layers.TimeDistributed: MaskPassingTimeDistributed} | {
     base: keras.saving.register_keras_serializable("keras_norm")(
         type(f"MaskPassing{base.__name__}", (_PassesMask, base), {"__module__": __name__})
     )
-    for base in (getattr(keras.layers, name) for name in _RECURRENT)
+    for base in (getattr(keras.layers, name) for name in RECURRENT)
 }
 """For each of those layers, a subclass, because a saved model would forget a mere attribute."""
 

@@ -132,6 +132,18 @@ def models(keras):
     recurrent = layers.LSTM(2, recurrent_activation="hard_sigmoid")
     yield "gates", chain((2, 2), recurrent, norm(), layers.Activation("hard_sigmoid"))
 
+    inputs, block = keras.Input((3, 2)), chain((3, 2), norm(), name="block")
+    x, context = layers.ThresholdedReLU(0.5)(norm()(inputs)), block(inputs)
+    x = layers.SpatialDropout1D(0.0)(layers.Attention()([x, context]))
+    x = layers.MultiHeadAttention(2, 3)(x, context, key=inputs, use_causal_mask=True)
+    yield "attention", keras.Model(inputs, x)
+
+    inputs = keras.Input((3, 2))
+    x, *state = layers.LSTM(2, return_sequences=True, return_state=True)(norm()(inputs))
+    x = layers.LSTM(2, return_sequences=True)(x, initial_state=state)
+    x = layers.GRU(2, return_sequences=True)(x, initial_state=state[1])
+    yield "states", keras.Model(inputs, layers.Bidirectional(layers.GRU(2))(x, initial_state=state))
+
 
 def main():
     import tf_keras as keras

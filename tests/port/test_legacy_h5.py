@@ -42,7 +42,7 @@ EAGER = pytest.mark.backends("tensorflow", "torch")  # JAX would compile each of
     [
         *("ghost", "nested", "modes"),
         *(pytest.param(n, marks=EAGER) for n in ("axes", "fused", "others", "video", "masked")),
-        *(pytest.param(n, marks=EAGER) for n in ("sequences", "gates")),
+        *(pytest.param(n, marks=EAGER) for n in ("sequences", "gates", "attention", "states")),
     ],
 )
 def test_matches_tf_keras_before_during_and_after_a_training_call(name, tmp_path):
