@@ -9,9 +9,9 @@ import pytest
 
 import keras_norm
 from keras_norm.benchmark import __main__ as benchmark
-from keras_norm.benchmark import cases, contenders, layers, networks, resources, targets
+from keras_norm.benchmark import cases, contenders, layers, models, networks, resources, targets
 from keras_norm.benchmark.contenders import OURS, STOCK
-from tests.support import BACKEND, on_cpu, run_python
+from tests.support import BACKEND, assert_close, gradients, normal, on_cpu, run_python
 
 
 def small_network(*_, fused=False):
@@ -80,6 +80,21 @@ def test_the_sites_of_real_networks(name, expected, adds):
     )
     assert (bare["Conv2D"], bare["Add"]) == (whole["Conv2D"], adds)
     assert not bare.keys() & {"BatchNormalization", "Activation", "ReLU"}
+
+
+def test_whole_steps_lie_beside_a_floor_that_trains_as_many_weights(monkeypatch, tmp_path):
+    monkeypatch.setattr(networks, "build", small_network)
+    results = results_of(tmp_path, "--suite", "models", "--networks", "ResNet50")
+    ms = {row["contender"]: row["ms"] for row in results["suites"]["models"]}
+    share = (ms[STOCK] - ms[layers.FLOOR]) / (ms[STOCK] - ms[models.BARE])
+    assert results["targets"][-1]["measured"] == pytest.approx(share)
+    stock = small_network()
+    floor = networks.without_sites(stock, floor=True)
+    assert [w.shape for w in floor.trainable_weights] == [w.shape for w in stock.trainable_weights]
+    x, dy = normal(np.random.default_rng(0), *[(2, 2, 2, 3)] * 2)
+    layer = networks.FloorOfNorm()
+    layer.build(x.shape)
+    assert_close(gradients(layer, [x], dy)[0], x + dy)  # It reads both, as a norm must.
 
 
 @pytest.mark.backends("torch", "tensorflow")

@@ -60,7 +60,12 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--networks", nargs="+", choices=networks.NAMES, default=networks.NAMES)
     add("--batch", type=_positive, help="of the networks: 32 for sites, 8 for models and predict")
     add("--pixels", type=_positive, default=128, help="the side of their images, 32 or more")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of sites")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="of the networks",
+    )
     add("--features", nargs="+", choices=["last", "first"], default=["last"], help="of sites")
     add("--torch-compile", action="store_true", help="add that peer: seconds for each case")
     add(
@@ -78,6 +83,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     if frameworks.BACKEND not in ("jax", "tensorflow", "torch"):
         parser.error(f"set KERAS_BACKEND to jax, tensorflow or torch, not {frameworks.BACKEND}")
     options.networks, options.features = map(dict.fromkeys, (options.networks, options.features))
+    options.policy = options.dtype if options.dtype == "float32" else f"mixed_{options.dtype}"
     return options
 
 

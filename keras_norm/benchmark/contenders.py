@@ -2,7 +2,6 @@
 
 import importlib.util
 import inspect
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,6 @@ from keras_norm.benchmark.cases import (
     CROSS_MAP,
     FUNCTIONAL,
     PORTABLE,
-    SCALE_SHIFT,
     SITE,
     TEXTBOOK,
     WINDOW,
@@ -25,7 +23,7 @@ from keras_norm.benchmark.cases import (
 from keras_norm.benchmark.frameworks import BACKEND, Inputs, Subject, of_layers, stateless
 from keras_norm.maths import Tensor
 
-OURS, APART, TRITON = "keras_norm", "keras_norm unfused", "keras_norm on Triton"
+OURS, APART = "keras_norm", "keras_norm unfused"
 STOCK = "stock Keras"
 COMPILER = "XLA" if BACKEND == "tensorflow" else "torch.compile"
 ALPHA, BETA, EPSILON = 0.02, 0.75, 1e-3  # An alpha at which a wrong window would show.
@@ -203,13 +201,6 @@ def cross_map_peer(axis: int) -> tuple[str, Subject]:
     return "reduce_window", stateless(reduce_window)
 
 
-def _triton_serves(case: Case) -> bool:
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    has_kernel = case.layer != SCALE_SHIFT and isinstance(case.axis, int)
-    runs = BACKEND == "torch" and (interpreted or "cuda" in str(ops.zeros(()).device))
-    return has_kernel and runs and importlib.util.find_spec("triton") is not None
-
-
 def subjects(case: Case, mask: Tensor = None, torch_compile: bool = False) -> dict[str, Subject]:
     """Ours first, then every peer that can compute `case`."""
     found: dict[str, Subject] = {}
@@ -224,8 +215,6 @@ def subjects(case: Case, mask: Tensor = None, torch_compile: bool = False) -> di
         add(name, lambda: stack(case, make, mask), also_compiled)
 
     add_layers(OURS, our_layers, xla)
-    if _triton_serves(case):
-        add_layers(TRITON, lambda c: our_layers(c, "triton"))
     if case.fuses:
         add_layers(APART, _unfused, xla)
     if PORTABLE in case.extras:

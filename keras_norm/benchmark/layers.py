@@ -20,6 +20,8 @@ from keras_norm.maths.operations import BatchNorm, Step
 
 FLOOR, PLAIN = "memory floor", "keras_norm, no options"
 FLOOR_IN_A_LAYER, KERNELS = "memory floor in a Keras layer", "keras_norm, kernels alone"
+COPIES = "copies of as many bytes"
+_STEPS_IN_A_GRAPH = 20
 
 
 class Multiply(keras.Layer):
@@ -50,7 +52,7 @@ def _torch_kernels(case: Case, x: Tensor, dy: Tensor) -> Callable[[], Any]:
     reduced = axes.reduced_axes(case.axis, None, case.shape)
     step = Step(BatchNorm(reduced, contenders.EPSILON), ("x", "gamma", "beta"))
     features = [case.shape[axis] for axis in axes.complement(reduced, len(case.shape))]
-    inputs = x, ops.ones(features), ops.zeros(features)
+    inputs = x, ops.ones(features, "float32"), ops.zeros(features, "float32")
     forward = plan(step, inputs, "auto")
     arguments = dy, forward.execute(inputs)[1], *inputs
     backward = plan(forward.backward, arguments, forward.implementation)
@@ -60,6 +62,23 @@ def _torch_kernels(case: Case, x: Tensor, dy: Tensor) -> Callable[[], Any]:
         return y, backward.execute((dy, statistics, *inputs))
 
     return run
+
+
+def _in_a_cuda_graph(step: Callable[[], Any]) -> Callable[[], None]:
+    """Runs many steps without the host, so that the time is the card's."""
+    import torch
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(_STEPS_IN_A_GRAPH):
+            step()
+
+    def replay(_: Any = step) -> None:  # The graph reads the tensors that `step` holds.
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return replay
 
 
 def contest(case: Case, torch_compile: bool = False) -> Contest:
@@ -101,7 +120,13 @@ def contest(case: Case, torch_compile: bool = False) -> Contest:
     if not case.fuses:
         if case.eager or frameworks.BACKEND == "torch":  # Tracing removes a layer call's cost.
             runs[FLOOR_IN_A_LAYER] = floor(Multiply(dtype=case.policy))
-        if case.group == SITE and frameworks.BACKEND == "torch" and frameworks.on_cpu():
-            runs[KERNELS] = _torch_kernels(case, inputs[0], dy)
-    facts = {"elements": math.prod(case.shape), "bytes": case.input_bytes}
-    return Contest(case.group, str(case), runs, case.bytes_moved, case.operations, facts)
+        if case.group == SITE and frameworks.BACKEND == "torch":
+            if dy.is_cpu:
+                runs[KERNELS] = _torch_kernels(case, inputs[0], dy)
+            elif dy.is_cuda:
+                runs[KERNELS] = _in_a_cuda_graph(_torch_kernels(case, inputs[0], dy))
+                runs[COPIES] = _in_a_cuda_graph(lambda: [t.clone() for t in (inputs[0], dy) * 2])
+    host_bytes = case.input_bytes if frameworks.on_cpu() else 0
+    facts = {"elements": math.prod(case.shape), "bytes": host_bytes}
+    steps = dict.fromkeys((KERNELS, COPIES), _STEPS_IN_A_GRAPH) if COPIES in runs else {}
+    return Contest(case.group, str(case), runs, case.bytes_moved, case.operations, facts, {}, steps)

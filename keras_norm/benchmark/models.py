@@ -13,8 +13,9 @@ import keras_norm
 from keras_norm.benchmark import contenders, fisher, frameworks, networks
 from keras_norm.benchmark.cases import BATCH_NORM, CROSS_MAP, SCALE_SHIFT, Case
 from keras_norm.benchmark.contenders import APART, OURS, STOCK
-from keras_norm.benchmark.layers import tensors
+from keras_norm.benchmark.layers import FLOOR, tensors
 from keras_norm.benchmark.timing import Contest, check_agreement
+from keras_norm.maths import Tensor
 
 Maker = Callable[[], Contest]
 BARE = "no norms, adds or activations"
@@ -27,8 +28,9 @@ def _random(*shape: int) -> np.ndarray:
 
 def _check_predictions(models: dict[str, keras.Model], x: Any) -> None:
     first, *others = ((name, model.predict_on_batch(x)) for name, model in models.items())
+    tolerance = 1e-3 if models[OURS].compute_dtype == "float32" else 2e-2
     for name, prediction in others:
-        check_agreement(name, prediction, first[1], 1e-3)
+        check_agreement(name, prediction, first[1], tolerance)
 
 
 class Peer(keras.Layer):
@@ -94,21 +96,22 @@ def _interfaces(_: Namespace) -> Iterator[Maker]:
     yield _varying_lengths
 
 
-def _whole_step(name: str, batch: int, pixels: int) -> Contest:
-    stock = networks.build(name, pixels)
-    x, y = _random(batch, pixels, pixels, 3), np.arange(batch) % networks.CLASSES
+def _whole_step(name: str, stock: keras.Model, x: Tensor) -> Contest:
+    y = keras.ops.arange(len(x)) % networks.CLASSES
     models = {OURS: keras_norm.convert(stock, fuse=True), APART: keras_norm.convert(stock)}
     models[STOCK] = stock
     _check_predictions(models, x)
     models[BARE] = networks.without_sites(stock)
-    for model in models.values():
-        model.compile(keras.optimizers.SGD(1e-6), "sparse_categorical_crossentropy")
+    models[FLOOR] = networks.without_sites(stock, floor=True)
+    for key, model in models.items():  # The floor's gradients mean nothing, and would diverge.
+        model.compile(
+            keras.optimizers.SGD(1e-6 * (key != FLOOR)), "sparse_categorical_crossentropy"
+        )
     runs = {key: functools.partial(model.train_on_batch, x, y) for key, model in models.items()}
     return Contest(f"{name}, training step", "x".join(map(str, x.shape)), runs)
 
 
-def _prediction(name: str, batch: int, pixels: int) -> Contest:
-    stock, x = networks.build(name, pixels), _random(batch, pixels, pixels, 3)
+def _prediction(name: str, stock: keras.Model, x: Tensor) -> Contest:
     models = {OURS: keras_norm.convert(stock, fuse=True), STOCK: stock}
     models["folded"] = keras_norm.fold(stock, verbose=False)
     _check_predictions(models, x)
@@ -117,10 +120,14 @@ def _prediction(name: str, batch: int, pixels: int) -> Contest:
 
 
 def _for_each_network(
-    contest: Callable[[str, int, int], Contest], options: Namespace
+    contest: Callable[[str, keras.Model, Tensor], Contest], options: Namespace
 ) -> list[Maker]:
-    sizes = options.batch or 8, options.pixels
-    return [functools.partial(contest, name, *sizes) for name in options.networks]
+    def make(name: str) -> Contest:
+        stock = networks.build(name, options.pixels, options.policy)
+        images = _random(options.batch or 8, *stock.input_shape[1:])
+        return contest(name, stock, keras.ops.convert_to_tensor(images))
+
+    return [functools.partial(make, name) for name in options.networks]
 
 
 def _blocks(count: int) -> keras.Model:

@@ -13,6 +13,7 @@ import numpy as np
 from keras_norm.benchmark import layers
 from keras_norm.benchmark.cases import SITE, Case
 from keras_norm.benchmark.timing import Contest
+from keras_norm.maths import Tensor
 from keras_norm.ops.activations import recognize
 
 NAMES = ("ResNet50", "MobileNetV2", "EfficientNetB0")
@@ -25,9 +26,13 @@ class Site(NamedTuple):
     residual: bool
 
 
-def build(name: str, pixels: int) -> keras.Model:
-    make = getattr(keras.applications, name)
-    return make(weights=None, input_shape=(pixels, pixels, 3), classes=CLASSES)
+def build(name: str, pixels: int, policy: str = "float32") -> keras.Model:
+    make, before = getattr(keras.applications, name), keras.config.dtype_policy()
+    keras.config.set_dtype_policy(policy)
+    try:
+        return make(weights=None, input_shape=(pixels, pixels, 3), classes=CLASSES)
+    finally:
+        keras.config.set_dtype_policy(before)
 
 
 def _readers(model: keras.Model) -> dict[int, list[keras.Layer]]:
@@ -57,12 +62,38 @@ def sites_of(model: keras.Model) -> Iterator[Site]:
             yield Site(norm.output.shape[1:], activation.name if activation else None, residual)
 
 
-def without_sites(model: keras.Model) -> keras.Model:
-    """A copy with no norms, adds or activations. An add stays if a convolution would go with it."""
+class FloorOfNorm(keras.Layer):
+    """Costs what every norm must: five passes over memory, its input kept, two weights to train."""
+
+    def build(self, shape: Any) -> None:
+        self.gamma, self.beta = (self.add_weight(shape[-1:], autocast=False) for _ in range(2))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        @keras.ops.custom_gradient
+        def passes(x: Tensor, *_: Tensor) -> Any:
+            def gradients(*others: Tensor, upstream: Tensor = None) -> Any:
+                dx = (others[0] if upstream is None else upstream) + x
+                return dx, *[keras.ops.cast(dx[0, 0, 0], self.variable_dtype)] * 2
+
+            return -x, gradients
+
+        return passes(inputs, *map(keras.ops.convert_to_tensor, (self.gamma, self.beta)))
+
+    def compute_output_shape(self, shape: Any) -> Any:
+        return shape
+
+
+def without_sites(model: keras.Model, floor: bool = False) -> keras.Model:
+    """A copy with no norms, adds or activations. An add stays if a convolution would go with it.
+
+    With `floor`, every add stays, and each norm becomes a `FloorOfNorm`.
+    """
     readers, rng = _readers(model), np.random.default_rng(0)
 
     def call(copy: keras.Layer, inputs: Any, **options: Any) -> Any:
-        if isinstance(copy, keras.layers.Add):
+        if floor and isinstance(copy, keras.layers.BatchNormalization):
+            return FloorOfNorm(dtype=copy.dtype_policy)(inputs)
+        if not floor and isinstance(copy, keras.layers.Add):
             originals = model.get_layer(copy.name).input
             own = [
                 x for x, old in zip(inputs, originals, strict=True) if len(readers[id(old)]) == 1
@@ -82,8 +113,7 @@ def without_sites(model: keras.Model) -> keras.Model:
 
 def contests(options: Namespace) -> list[Callable[[], Contest]]:
     """One for each distinct site and each distinct plain norm, with how often networks have it."""
-    policy = options.dtype if options.dtype == "float32" else f"mixed_{options.dtype}"
-    batch = options.batch or 32
+    batch, policy = options.batch or 32, options.policy
     counts: dict[Case, dict[str, Counter[str]]] = defaultdict(
         lambda: {"sites": Counter(), "norms": Counter()}
     )

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from keras_norm.benchmark.cases import BATCH_NORM, FUNCTIONAL
-from keras_norm.benchmark.contenders import APART, OURS, STOCK, TRITON
-from keras_norm.benchmark.layers import FLOOR, FLOOR_IN_A_LAYER, KERNELS
+from keras_norm.benchmark.contenders import APART, OURS, STOCK
+from keras_norm.benchmark.layers import COPIES, FLOOR, FLOOR_IN_A_LAYER, KERNELS
 from keras_norm.benchmark.models import BARE
 from keras_norm.benchmark.resources import COLD
 from keras_norm.benchmark.timing import Row
@@ -117,7 +117,7 @@ def _line(
 
 
 def _sites(rows: list[Row], backend: str, on_cpu: bool) -> Iterator[Row]:
-    duels = [*itertools.product(_PEERS, (OURS, TRITON)), (_STOCK_XLA, f"{OURS}, XLA")]
+    duels = [*[(peer, OURS) for peer in _PEERS], (_STOCK_XLA, f"{OURS}, XLA")]
     goals: dict[str, float] = {**dict.fromkeys(_PEERS, 2), _COMPILED: 1.5}
     if not on_cpu:
         goals = {STOCK: 4, "torch.nn": 1.5, _COMPILED: 1} if backend == "torch" else {STOCK: 1}
@@ -131,9 +131,10 @@ def _sites(rows: list[Row], backend: str, on_cpu: bool) -> Iterator[Row]:
     def norms_from(elements: float) -> Callable[[Any], int]:
         return lambda facts: sum(facts["norms"].values()) * (facts["elements"] >= elements)
 
-    if not on_cpu:  # Eight passes at 80% of the rate of the floor's five take twice its time.
-        for ours in (OURS, TRITON):
-            yield from _line("plain, from 10M", rows, (ours, FLOOR), 2, norms_from(1e7), most=True)
+    if not on_cpu:
+        yield from _line("plain, from 10M", rows, (COPIES, KERNELS), 0.8, norms_from(1e7))
+        for duel in (*duels, (STOCK, APART)):
+            yield from _line("any site", rows, duel, None)
         return
     eager_duels = [duel for duel in duels if duel[0] != _COMPILED]
     for duel in (*eager_duels, *bounds):
@@ -162,7 +163,7 @@ def summary(suites: Mapping[str, list[Row]], backend: str, on_cpu: bool) -> Iter
         for line in _sites(sites, backend, on_cpu):
             yield {**line, "target": line["target"] + ", features first" * (features == "first")}
     goal = 8 if backend == "torch" and not on_cpu else None
-    for duel in itertools.product(_CROSS_MAP_PEERS, (OURS, TRITON)):
+    for duel in [(peer, OURS) for peer in _CROSS_MAP_PEERS]:
         yield from _line("cross-map, geometric mean", rows["cross-map"], duel, goal, combine=_mean)
     yield from _line("fixed cost", rows["fixed-cost"], (OURS, FUNCTIONAL), 1.2, most=True)
     for suite, group in (("inference", "inference"), ("interfaces", "predict, jit_compile=True")):
@@ -170,7 +171,7 @@ def summary(suites: Mapping[str, list[Row]], backend: str, on_cpu: bool) -> Iter
         for duel in [(STOCK, OURS), (_STOCK_XLA, f"{OURS}, XLA")]:
             yield from _line(group, chosen, duel, 0.95)
     for group, ms in _by_group(rows["models"], "ms"):
-        for ours, least in ((OURS, 0.75), (APART, None)):
+        for ours, least in ((OURS, 0.75), (APART, None), (FLOOR, None)):
             share = (ms[STOCK] - ms[ours]) / (ms[STOCK] - ms[BARE])
             ratio = f"time that {ours} saves / time of the sites"
             yield {**_verdict(group, ratio, [share], least, False), "our ms": ms[ours]}

@@ -19,6 +19,7 @@ class Contest(NamedTuple):
     Attributes:
         facts: For the summary. Each row gets them, and no table shows them.
         undo: What must follow each run, by the run's name. It is not timed.
+        steps: How many steps a run takes, by its name, if more than one.
     """
 
     group: str
@@ -28,12 +29,13 @@ class Contest(NamedTuple):
     operations: int | None = None
     facts: Mapping[str, Any] = {}
     undo: Mapping[str, Callable[[], Any]] = {}
+    steps: Mapping[str, int] = {}
 
 
 def check_agreement(name: str, actual: Any, expected: Any, tolerance: float) -> None:
     """By the norm of the difference, since rounding moves single values across a ReLU's kink."""
-    actual, expected = (np.asarray(ops.convert_to_numpy(t), "float32") for t in (actual, expected))
-    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    actual, expected = (ops.stop_gradient(ops.cast(t, "float32")) for t in (actual, expected))
+    error = float(ops.sum(ops.square(actual - expected)) / ops.sum(ops.square(expected))) ** 0.5
     if not error <= tolerance:
         raise AssertionError(f"{name} disagrees: relative error {error:.1e}, above {tolerance}")
 
@@ -64,7 +66,7 @@ def measure(contest: Contest, seconds: float) -> list[Row]:
         del results  # Only now: a free may make the allocator return what others have used.
         faults[name].append(_page_faults() - earlier)
         contest.undo.get(name, lambda: None)()
-        return elapsed
+        return elapsed / contest.steps.get(name, 1)
 
     paths = {}
     for name in contest.runs:  # This round is also the warm-up.
