@@ -85,10 +85,6 @@ class Backend:
         measured = unstack(results["statistics"])
         return results["y"], self.updated(measured, state, moving_average.Rule(step.rate))
 
-    def read_once(self, state: Tensors) -> Tensors:
-        """`state` in a form whose every use sees the values from before its update."""
-        return state
-
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
         """`moving_average.updated`, unless this call repeats an earlier one for its gradient."""
         return moving_average.updated(statistics, state, rule)

@@ -314,7 +314,6 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         backend.colocate(list(variables.values()))
         values = backend.values(variables.values())
         state = {name: tensors.cast(v, dtype) for name, v in zip(variables, values, strict=True)}
-        state = backend.read_once(state) if self.renorm else state
         options = self._reduction_axes, self.epsilon, activation
         others = replicas.find(self.synchronized, x)
         composite = self.renorm or self.virtual_batch_size or self.unbiased_moving_variance

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -160,6 +160,10 @@ def _as_tensors(named: Tensors) -> Tensors:
 class Adapter(Backend):
     heeds_readers = True
 
+    def values(self, variables: Iterable[keras.Variable]) -> list[Tensor]:
+        # One read for all uses: Grappler may run a read after an assignment that does not use it.
+        return [tf.convert_to_tensor(variable.value) for variable in variables]
+
     def run(self, operation: Operation, inputs: Tensors, implementation: str) -> Tensors:
         inputs = _as_tensors(inputs)
         request = _request(Step(operation, tuple(inputs)), inputs)
@@ -176,19 +180,15 @@ class Adapter(Backend):
             y, stacked = _run(request, inputs, chosen, implementation)
             return y, self.updated(unstack(stacked), state, rule)
         request = request._replace(step=step._replace(returns_state=True))
-        results = _run(request, inputs | _as_tensors(state), chosen, implementation)
+        results = _run(request, inputs | state, chosen, implementation)
         return results[0], step.next_state(results)
-
-    def read_once(self, state: Tensors) -> Tensors:
-        # Grappler may let a read run after an assignment that does not use its value.
-        return _as_tensors(state)
 
     def updated(self, statistics: Statistics, state: Tensors, rule: moving_average.Rule) -> Tensors:
         if compat.is_recomputing():
             return {}
         dtype = statistics.variance.dtype
         rates = [tf.cast(tf.convert_to_tensor(part, dtype_hint=dtype), dtype) for part in rule]
-        tensors = [*statistics, *rates, *map(tf.convert_to_tensor, state.values())]
+        tensors = [*statistics, *rates, *state.values()]
         with compat.stop_recording():
             return _as_graph(_updated, tuple(state), tensors)  # type: ignore[no-any-return]
 

@@ -10,6 +10,7 @@ cache. The caller can finish alone, so a worker that is late or busy costs speed
 """
 
 import ctypes
+import functools
 import os
 
 import numba
@@ -69,6 +70,7 @@ _signal = native.external("PyThread_release_lock", types.void, _word)
 _yield_core = native.external("sched_yield" if os.name == "posix" else "SwitchToThread", types.intc)
 
 
+@functools.cache
 def borrow_openmp(library: ctypes.CDLL) -> None:
     """Use the OpenMP pool that `library` links to, if there is one."""
     if hasattr(library, "GOMP_parallel"):
