@@ -60,6 +60,11 @@ def set_own_flags(model: keras.Model, trainable: bool, policy: keras.DTypePolicy
     model._trainable, model._dtype_policy = trainable, policy
 
 
+def copy_remat_mode(source: keras.Layer, twin: keras.Layer) -> None:
+    """A layer takes its mode from the `RematScope` in which it is created."""
+    twin._remat_mode = source._remat_mode
+
+
 def in_tensorflow_remat() -> bool:
     return keras.backend.backend() == "tensorflow" and stack.is_within(
         lambda frame: frame.f_code.co_qualname.startswith("recompute_grad.")

@@ -82,6 +82,7 @@ def from_config(layer: keras.Layer, cls: Any = None, **changes: Any) -> keras.La
     twin.name = layer.name
     # Users set these on stock layers, such as a convolution that is to pass masks on.
     twin.supports_masking, twin.autocast = layer.supports_masking, layer.autocast
+    compat.copy_remat_mode(layer, twin)
     return twin
 
 

@@ -53,6 +53,7 @@ class Rewriter:
         self.hidden: dict[keras.Layer, str] = {}
         self._graphs: dict[keras.Model, Graph] = {}
         self._twins: dict[keras.Operation, keras.Operation] = {}
+        self._names: dict[keras.Operation, keras.Layer] = {}
         self._clone = Cloner()
         self._remade: dict[keras.Model, set[keras.Layer]] = {}
         self._read(model)
@@ -200,6 +201,11 @@ class Rewriter:
     def _named(self, call: Call, result: keras.KerasTensor) -> keras.KerasTensor:
         """Losses and metrics find an output by its layer's name, so that name must survive."""
         old = call.operation
-        if compat.origin(result).operation.name == old.name or len(self.calls_of[old]) > 1:
-            return result
-        return keras.layers.Identity(name=old.name, dtype=result.dtype)(result)
+        in_its_place = [
+            new for each in self.calls_of[old] for new in self._replacement(each).layers
+        ]
+        if not any(layer.name == old.name for layer in in_its_place):
+            if old not in self._names:  # All its calls share one, as a name is unique.
+                self._names[old] = keras.layers.Identity(name=old.name, dtype=result.dtype)
+            return self._names[old](result)
+        return result

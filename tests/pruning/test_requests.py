@@ -232,6 +232,22 @@ def test_settings_survive():
     assert "keras_norm" not in pruned.to_json()
 
 
+def test_a_narrower_layer_is_still_recomputed():
+    calls = []
+
+    def noted(x):
+        calls.append(x.shape[-1])
+        return ops.tanh(x)
+
+    with keras.RematScope():
+        first, last = layers.Dense(4), layers.Dense(2, noted)
+    pruned = prune(chain((2,), first, bn(), last), channels={"bn": [1]}, verbose=False)
+    total = pruned(np.ones((3, 2), "float32")).sum()
+    calls.clear()
+    total.backward()
+    assert calls == [2]
+
+
 def test_a_warm_up_goes_on(rng):
     model = chain((2,), layers.Dense(4), MovingStatsNormalization(name="bn"), layers.Dense(2))
     norm, (first, second) = model.get_layer("bn"), rng.random((2, 8, 2))

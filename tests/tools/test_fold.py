@@ -335,3 +335,14 @@ def test_an_activation_layer_is_not_shared_with_the_original(use_bias):
 def test_integers_still_become_floats(Norm, dtype):
     model = chain((4, 3), Norm(), layers.Conv1D(2, 3), dtype=dtype)
     assert_same_outputs(fold(model), model, np.arange(24, dtype=dtype).reshape(2, 4, 3))
+
+
+@pytest.mark.backends("torch")
+def test_the_outputs_of_a_shared_norm_keep_its_name():
+    inputs, norm = keras.Input((3,)), Stock(name="norm")
+    model = keras.Model(inputs, [norm(layers.Dense(2)(inputs)) for _ in range(2)])
+    randomize(model)
+    folded = fold(model)
+    assert not norms_in(folded)
+    assert folded.output_names == model.output_names == ["norm"] * 2
+    assert_same_outputs(folded, model)
