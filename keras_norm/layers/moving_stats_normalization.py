@@ -11,17 +11,13 @@ from keras import ops
 from keras_norm import arguments, axes, backends
 from keras_norm.backends import keras_compat
 from keras_norm.layers.base import NormalizationLayer, weight_objects
-from keras_norm.layers.readers import reader_of
+from keras_norm.layers.training_call import train
 from keras_norm.layers.warmup import Warmup
-from keras_norm.maths import Tensor, Tensors, dtype_of, statistics, working_dtype
-from keras_norm.maths.activations import LINEAR, Activation
-from keras_norm.maths.batch_norm import renormalize
-from keras_norm.maths.moving_average import Rule
-from keras_norm.maths.operations import BatchNorm, Normalize, Step
-from keras_norm.maths.statistics import Statistics
-from keras_norm.ops import activations, replicas, tensors
+from keras_norm.maths import Tensor, working_dtype
+from keras_norm.maths.activations import LINEAR
+from keras_norm.maths.operations import Normalize
+from keras_norm.ops import activations, tensors
 from keras_norm.ops.batch import check_virtual_batch_size
-from keras_norm.ops.training import Training
 
 _RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
 _SETTINGS = (
@@ -300,7 +296,7 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
             operands["mask"] = tensors.aligned_mask(mask, inputs, reduced, leads=propagated)
         fused = activations.recognize(self.activation, compute_dtype)
         if training and self.trainable and not self.freeze_statistics:
-            y = self._train(operands, fused or LINEAR, dtype)
+            y = train(self, self._state(), operands, fused or LINEAR, dtype)
         else:
             operands["mean"] = self._read(self.moving_mean, dtype)
             operands["variance"] = self._read(self.moving_variance, dtype)
@@ -308,58 +304,6 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
             y = backends.current().run(operation, operands, self.implementation)["y"]
         y = tensors.cast(y, compute_dtype)
         return y if fused else self.activation(y)
-
-    def _train(self, operands: Tensors, activation: Activation, dtype: str) -> Tensor:
-        backend, variables, x = backends.current(), self._state(), operands["x"]
-        backend.colocate(list(variables.values()))
-        values = backend.values(variables.values())
-        state = {name: tensors.cast(v, dtype) for name, v in zip(variables, values, strict=True)}
-        options = self._reduction_axes, self.epsilon, activation
-        others = replicas.find(self.synchronized, x)
-        composite = self.renorm or self.virtual_batch_size or self.unbiased_moving_variance
-        if (
-            not (composite or others)
-            and self.averaged_batches is None
-            and isinstance(self.momentum, float)
-            and dtype_of(values[0]) == dtype
-        ):
-            step = Step(
-                BatchNorm(*options), tuple(operands), False, 1 - self.momentum, tuple(state)
-            )
-            if backend.heeds_readers:
-                applied_apart = activations.recognize(self.activation, self.compute_dtype) is None
-                step = step._replace(reader="activation" if applied_apart else reader_of(self))
-            y, state = backend.run_and_update(step, operands, state, self.implementation)
-        else:
-            y, measured = Training(
-                *options,
-                self.implementation,
-                self.virtual_batch_size,
-                self.synchronized,
-                self.unbiased_moving_variance,
-                (lambda *args: self._renormalize(state, *args)) if self.renorm else None,
-            )(operands)
-            if others and not self.synchronized:
-                measured = statistics.average(replicas.of_each(others, measured))
-            rule = Rule(1.0 - self.momentum, 1.0 - self.renorm_momentum, self.epsilon)
-            state = backend.updated(measured, state, rule)
-        for name, value in state.items():
-            variables[name].assign(value)
-        return y
-
-    def _renormalize(
-        self, state: Tensors, measured: Statistics, gamma: Tensor, beta: Tensor
-    ) -> tuple[Tensor, ...]:
-        values = state["renorm_mean"], state["renorm_stddev"]
-        targets = ops.stack([tensors.cast(value, dtype_of(gamma)) for value in values])
-        # A recomputed call must not see the updates since its first run.
-        batch = ops.mean(ops.reshape(ops.stop_gradient(measured.mean), (-1, *targets.shape[1:])), 0)
-        targets = backends.current().as_first_seen(self.renorm_mean.value, batch, targets)
-        options = {
-            "epsilon": self.epsilon,
-            "clipping": arguments.renorm_clipping(self.renorm_clipping),
-        }
-        return renormalize(measured, gamma, beta, targets[0], targets[1], **options)  # type: ignore[arg-type]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         values = [np.asarray(value) for value in weights]
@@ -382,9 +326,8 @@ class MovingStatsNormalization(NormalizationLayer, keras.layers.BatchNormalizati
         count = float(np.asarray(values.pop())) if has_counter else 0.0
         super().load_own_variables({str(i): value for i, value in enumerate(values)})
         mean, variance = map(ops.convert_to_numpy, (self.moving_mean, self.moving_variance))
-        self.warmup_state.resume(
-            count, mean, variance, 1 - self.momentum
-        )  # Its own group loads next.
+        # Its own group, if the file has one, loads next.
+        self.warmup_state.resume(count, mean, variance, 1 - self.momentum)
 
     def get_config(self) -> dict[str, Any]:
         if isinstance(self.activation, keras.Layer):
