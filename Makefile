@@ -1,17 +1,15 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 BACKEND ?= jax
 BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 BACKENDS := jax tensorflow torch numpy openvino
 TESTS := $(BACKENDS:%=test-%)
-VERSIONS := $(foreach set,oldest newest,$(addprefix test-$(set)-,jax tensorflow torch))
+OLDEST := $(addprefix test-oldest-,jax tensorflow torch)
 CORE_TESTS := tests/backends/test_{compat,conformance,paths}.py tests/layers/test_drop_in.py \
   tests/kernels/test_native_entries.py tests/saved_models
-# uv finds or downloads a Python by its number, but does not look among pyenv's.
-PYTHON_oldest ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.11*/bin/python) 3.11)
-PYTHON_newest ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python) 3.13)
 SHELL := bash
 
-.PHONY: demo test lint benchmark gpu test-triton test-versions test-keras-hub $(TESTS) $(VERSIONS)
+.PHONY: demo test lint benchmark gpu test-triton test-oldest test-keras-hub $(TESTS) $(OLDEST)
 
 demo: .venv/demo-$(BACKEND)
 	KERAS_BACKEND=$(BACKEND) $(BIN)/python examples/digits.py
@@ -28,24 +26,23 @@ test-triton: .venv/dev
 	  tests/backends/test_conformance.py tests/layers/test_bad_batches.py tests/triton
 	KERAS_BACKEND=torch $(BIN)/pytest -q tests/triton/test_compiled.py
 
-test-versions: $(VERSIONS)
+test-oldest: $(OLDEST)
 
-$(VERSIONS): test-%: .venv/oldest/ready .venv/newest/ready
-	KERAS_BACKEND=$(word 2,$(subst -, ,$*)) .venv/$(word 1,$(subst -, ,$*))/bin/python -m pytest -q \
-	  $(CORE_TESTS)
+$(OLDEST): test-oldest-%: .venv/oldest/ready
+	KERAS_BACKEND=$* $(<D)/bin/python -m pytest -q $(CORE_TESTS)
 
 test-keras-hub: .venv/keras-hub/ready
 	for backend in jax tensorflow torch; do \
 	  PYTHONPATH=$(CURDIR)/$(<D) KERAS_BACKEND=$$backend $(BIN)/pytest -q tests/keras_hub || exit; \
 	done
 
-.venv/oldest/ready .venv/newest/ready: .venv/%/ready: requirements/%.txt | .venv/dev
-	$(BIN)/uv venv --quiet --clear --python $(PYTHON_$*) $(@D)
+.venv/oldest/ready: requirements/oldest.txt | .venv/dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --requirement $<
 	touch $@
 
 .venv/keras-hub/ready: requirements/keras-hub.txt | .venv/dev
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps --requirement $<
+	$(INSTALL) --target $(@D) --no-deps --requirement $<
 	touch $@
 
 lint: .venv/dev
@@ -71,13 +68,14 @@ gpu: .venv/gpu/ready
 	$(@D)/bin/python -m pip install --quiet --editable . hypothesis numba pytest
 	touch $@
 
-$(BIN)/pip:
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
 
-.venv/demo-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*,plot]" scikit-learn
+.venv/demo-%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable ".[$*,plot]" scikit-learn
 	touch $@
 
-.venv/dev: pyproject.toml requirements-dev.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+.venv/dev: pyproject.toml requirements-dev.txt | $(BIN)/uv
+	$(INSTALL) --requirement requirements-dev.txt
 	touch $@

@@ -5,7 +5,7 @@ import functools
 import importlib
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import keras
 
@@ -16,8 +16,6 @@ from keras_norm.maths import Tensor, Tensors, dtype_of, moving_average
 from keras_norm.maths.operations import Operation, Step
 from keras_norm.maths.statistics import Statistics, unstack
 
-T = TypeVar("T")
-
 
 @functools.cache
 def cpu_kernels(module: str) -> Any:
@@ -25,7 +23,7 @@ def cpu_kernels(module: str) -> Any:
     return importlib.import_module(f"keras_norm.kernels.cpu.{module}")
 
 
-def once(register: Callable[[], T]) -> Callable[[], T]:
+def once[T](register: Callable[[], T]) -> Callable[[], T]:
     """Caches a registration, which a framework refuses if two threads both attempt it."""
     cached, lock = functools.cache(register), threading.Lock()
 
@@ -124,7 +122,7 @@ class Backend:
     def colocate(self, variables: Sequence[keras.Variable]) -> None:
         """Have the other `variables` follow the first, if the user has moved it to a device."""
 
-    def as_written(self, function: T) -> T:
+    def as_written[T](self, function: T) -> T:
         """`function`, marked so that no tracer rewrites its source or that of what it calls."""
         return function
 

@@ -1,13 +1,12 @@
 """Lets a recomputed call see the values that its first run saw, though they were updated since."""
 
 import collections
-from typing import TypeAlias
 
 import keras
 
 from keras_norm.maths import Tensor, ops
 
-History: TypeAlias = collections.deque[tuple[Tensor, Tensor]]
+type History = collections.deque[tuple[Tensor, Tensor]]
 
 MOST_PENDING_CALLS = 64
 

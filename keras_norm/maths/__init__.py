@@ -4,14 +4,14 @@ Arguments arrive checked.
 """
 
 import importlib
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 
-Tensor: TypeAlias = Any
+type Tensor = Any
 """A tensor of the backend, whose class is not known until Keras is imported."""
 
-Tensors: TypeAlias = dict[str, Tensor]
+type Tensors = dict[str, Tensor]
 
 ops: Any = importlib.import_module(
     "keras_norm.maths.torch_ops" if keras.backend.backend() == "torch" else "keras.ops"

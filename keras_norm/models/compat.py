@@ -13,7 +13,6 @@ from keras_norm import stack
 
 # Attributes that the tools replace for the length of a call.
 TRAINABLE_FLAG, RUN_GRAPH = "_trainable", "_run_through_graph"
-SHARD_JAX_STATE = "_enforce_jax_state_sharding"
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:

@@ -6,9 +6,6 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_norm.models import compat
-from keras_norm.models.calls import replaced
-
 Batch = tuple[Any, Any, Any]  # x, y and sample_weight, with None where absent.
 
 
@@ -70,9 +67,7 @@ def run(model: keras.Layer, inputs: Any) -> None:
     else:
         variables = model.trainable_variables, model.non_trainable_variables
         state = tuple([variable.value for variable in group] for group in variables)
-        # Keras 3.11 would apply shardings that it records only within `predict`.
-        with replaced(model, compat.SHARD_JAX_STATE, lambda **state: tuple(state.values())):
-            _, updated = model.predict_step(state, inputs)
+        _, updated = model.predict_step(state, inputs)
         for variable, old, new in zip(variables[1], state[1], updated, strict=True):
             if new is not old:
                 variable.assign(new)

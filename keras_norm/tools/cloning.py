@@ -11,7 +11,7 @@ import logging
 import operator
 import types
 import weakref
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -19,8 +19,6 @@ from keras import ops
 
 from keras_norm.models.layers import STEP_FUNCTIONS, layer_paths
 from keras_norm.tools import copying
-
-T = TypeVar("T")
 
 _ATOMS = (type(None), str, bytes, int, float, type, types.ModuleType, logging.Logger)
 _STATE = (keras.Operation, keras.Variable, keras.KerasTensor, keras.Metric, keras.Optimizer)
@@ -73,7 +71,7 @@ class Cloner:
         self._keyed: list[Any] = []
         self._owner: keras.Operation | None = None
 
-    def substitute(self, original: T, twin: T) -> T:
+    def substitute[T](self, original: T, twin: T) -> T:
         """Use `twin` wherever `original` is met from now on."""
         self._copies[id(original)] = original, twin
         if _is_state(original):
@@ -82,7 +80,7 @@ class Cloner:
                 self._keys[original._unique_id] = twin._unique_id  # type: ignore[attr-defined]
         return twin
 
-    def __call__(self, value: T) -> T:
+    def __call__[T](self, value: T) -> T:
         if isinstance(value, keras.Layer) and id(value) not in self._copies:
             self._recreate_compiled_layers(value)
         twin = self._copy(value)

@@ -1,7 +1,5 @@
 """Under the thresholds that users have, large tensors reach the kernels and small ones do not."""
 
-import sys
-
 import keras
 import numpy as np
 import pytest
@@ -38,10 +36,8 @@ def test_all_three_layers(rng, kernel_calls, shape, large):
 
 
 def assert_served_under_xla(kernel_calls, operation):
-    """The XLA of the oldest TensorFlow takes no foreign functions, so it gets no kernel."""
-    oldest = BACKEND == "tensorflow" and sys.modules[BACKEND].__version__.startswith("2.19.")
     served = {kernel.operation for kernel in kernel_calls() if not kernel.is_backward}
-    assert served == (set() if oldest else {operation})
+    assert served == {operation}
 
 
 @pytest.mark.backends("jax", "tensorflow")

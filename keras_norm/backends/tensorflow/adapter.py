@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_norm.arguments import Synchronized
 from keras_norm.backends import recomputation, select
-from keras_norm.backends.base import Backend, Replicas, T, request_for
+from keras_norm.backends.base import Backend, Replicas, request_for
 from keras_norm.backends.tensorflow import compat, kernel_calls, placement, ragged
 from keras_norm.maths import Tensor, Tensors, moving_average
 from keras_norm.maths.operations import Operation, Step, for_export
@@ -225,7 +225,7 @@ class Adapter(Backend):
         strategy = getattr(variable.value, "distribute_strategy", None)
         return contextlib.nullcontext() if strategy is None else strategy.scope()
 
-    def as_written(self, function: T) -> T:
+    def as_written[T](self, function: T) -> T:
         compat.exempt_from_autograph(function)  # It would take seconds, and warn of newer syntax.
         return function
 

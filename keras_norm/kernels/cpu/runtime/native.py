@@ -5,7 +5,7 @@ That code uses integer addresses and no NumPy arrays, which would take far longe
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from keras_norm.kernels.cpu.runtime import compiler
 
-Record: TypeAlias = Any
+type Record = Any
 """A structure in memory, as `view` or `new` gives it."""
 
 ADDRESS = INTEGER = np.int64

@@ -8,7 +8,6 @@ fast-math flag is set, so NaN and infinity behave as IEEE 754 says.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 from llvmlite import ir
 
@@ -19,7 +18,7 @@ _BY_PRECISION = ["i1", "i8", "i16", "i32", "i64", "half", "float", "double"]
 # The polynomial with the least relative error from 2 ** x between -0.5 and 0.5.
 _EXP2 = [1.0, 0.69314698, 0.24022242, 0.055507337, 0.009671513, 0.0013264727]
 
-Operand: TypeAlias = "Value | float"
+type Operand = Value | float
 
 builders: list[ir.IRBuilder] = []
 """The last one receives the instructions. The compiler's lock keeps other threads away."""
