@@ -1,7 +1,8 @@
 PYTHON ?= python$(file < .python-version)
 BACKEND ?= jax
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# Where Python may not write bytecode, each process that a test starts would compile the frameworks.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 BACKENDS := jax tensorflow torch numpy openvino
 TESTS := $(BACKENDS:%=test-%)
 OLDEST := $(addprefix test-oldest-,jax tensorflow torch)
@@ -38,11 +39,11 @@ test-keras-hub: .venv/keras-hub/ready
 
 .venv/oldest/ready: requirements/oldest.txt | .venv/dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --requirement $<
+	$(INSTALL) --python $(@D) --requirement $<
 	touch $@
 
 .venv/keras-hub/ready: requirements/keras-hub.txt | .venv/dev
-	$(INSTALL) --target $(@D) --no-deps --requirement $<
+	$(INSTALL) --python .venv --target $(@D) --no-deps --requirement $<
 	touch $@
 
 lint: .venv/dev
@@ -73,9 +74,9 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 .venv/demo-%: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable ".[$*,plot]" scikit-learn
+	$(INSTALL) --python .venv --editable ".[$*,plot]" scikit-learn
 	touch $@
 
 .venv/dev: pyproject.toml requirements-dev.txt | $(BIN)/uv
-	$(INSTALL) --requirement requirements-dev.txt
+	$(INSTALL) --python .venv --requirement requirements-dev.txt
 	touch $@
