@@ -5,6 +5,7 @@ Under it, a value that is not finite is normalized to 0 and reaches no gradient.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_norm.axes import Axes
@@ -80,13 +81,15 @@ def normalize(
     epsilon: float,
     activation: Activation,
     centring: str = "always",
+    precomputed: Callable[[Tensor], Tensor] = lambda scale: scale,
 ) -> Tensors:
     """Normalize with the given statistics.
 
     `centring` says when the mean is subtracted first: `"always"`, `"never"`, or `"if needed"`,
     which leaves an exporter a subtraction of zeros to remove once the weights are constants.
+    `precomputed` may keep a compiler from working out the scale again for each value of `x`.
     """
-    affine = Affine(mean, gamma * ops.rsqrt(variance + epsilon), beta)
+    affine = Affine(mean, precomputed(gamma * ops.rsqrt(variance + epsilon)), beta)
     if centring == "never":
         affine = Affine(None, affine.scale, beta - mean * affine.scale)
     elif centring == "if needed":

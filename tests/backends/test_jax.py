@@ -187,3 +187,14 @@ def test_a_compiled_step_needs_one_round_of_sums_each_way(every_name, implementa
         is_sum = reads_all and sizes[name] < X.size and not samples
         rounds[name] = max((rounds[operand] for operand in operands), default=0) + is_sum
     assert max(rounds.values()) == 2
+
+
+@pytest.mark.skipif(not on_cpu(), reason="it concerns XLA's loops on the CPU")
+def test_inference_works_out_the_scale_before_its_loop():
+    def infer(x, gamma, beta, mean, variance):
+        return ops.batch_norm(x, gamma, beta, mean=mean, variance=variance)
+
+    x, *vectors = (np.ones(shape, "float32") for shape in [(64, 24), *[24] * 4])
+    computations = jax.jit(infer).lower(x, *vectors).compile().as_text().split("\n}")
+    (loop,) = (text for text in computations if "f32[64,24]" in text and " subtract(" in text)
+    assert loop.count(" multiply(") == 1

@@ -17,7 +17,7 @@ from keras_norm.backends import select
 from keras_norm.backends.base import cpu_kernels, once, request_for
 from keras_norm.backends.jax import compat
 from keras_norm.maths import Tensor, working_dtype
-from keras_norm.maths.operations import Step, for_export
+from keras_norm.maths.operations import Normalize, Step, for_export
 
 _primitive = Primitive("keras_norm")
 _primitive.multiple_results = True
@@ -151,7 +151,10 @@ def _as_one_loop(*arguments: Tensor, step: Step) -> list[Tensor]:
 
     That library would otherwise take a chain that ends in a sum, and run it an operation at a time.
     """
-    (y,) = step.by_formula(*arguments)
+    named = dict(zip(step.arguments, arguments, strict=True))
+    if isinstance(step.operation, Normalize):
+        named["precomputed"] = jax.lax.optimization_barrier
+    y = step.operation.forward(**named)["y"]
     bits = jax.numpy.finfo(y.dtype)
     return [jax.lax.reduce_precision(y, bits.nexp, bits.nmant)]
 
