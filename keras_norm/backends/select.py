@@ -38,7 +38,7 @@ class Request(NamedTuple):
         compiled: Whether a compiler will fuse plain operations with their neighbours.
         why_plain: Why the framework must see and differentiate plain operations, if it must.
         why_no_kernel: Why the framework cannot hand these tensors to a kernel, if it cannot.
-        connect: Registers the CPU kernels with the framework, or says why it cannot. It is slow.
+        connect: Readies the framework for this device's kernels, or says why it cannot. It is slow.
     """
 
     step: Step
@@ -73,11 +73,13 @@ def _why_not_triton(request: Request) -> str | None:
         or request.why_plain
         or request.why_no_kernel
         or triton.why_not(request.step, request.shapes, request.dtypes, request.device)  # type: ignore[arg-type]
+        or (request.connect and request.connect())
     )
 
 
-def _triton_pays(request: Request) -> bool:
-    return triton.wins(request.step, request.shapes, request.dtypes, request.device)  # type: ignore[arg-type]
+def _triton_pays(_: Request) -> bool:
+    """Only where the kernels have won on a real GPU, and they have not yet run on one."""
+    return False
 
 
 def numba_threshold(step: Step) -> int:

@@ -119,12 +119,12 @@ def watch(monkeypatch):
                 buffer.original.data.copy_(buffer.tensor)
         launches.append(Launch(kernel.__name__, moved[0]))
 
-    def new_nans(tensor, *arguments, **options):
-        new = new_empty(tensor, *arguments, **options)
+    def new_nans(*arguments, **options):
+        new = empty(*arguments, **options)
         return new.fill_(np.nan) if new.is_floating_point() else new
 
-    new_empty = torch.Tensor.new_empty
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_nans)
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", new_nans)
     monkeypatch.setattr(builder, "create_masked_load", checked_load)
     monkeypatch.setattr(builder, "create_masked_store", checked_store)
     monkeypatch.setattr(launching, "launch", guarded_launch)

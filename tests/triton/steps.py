@@ -41,7 +41,20 @@ def why_not(step, tensors, device=DEVICE):
     return triton.why_not(step, shapes, dtypes, device)
 
 
-def both_ways(operation, inputs, run=dispatch.run):
+def run(step, arguments):
+    return dispatch.bind(step, arguments)(arguments)
+
+
+def run_again(step, arguments):
+    """On a card, a second call takes a shorter way to the same kernels."""
+    execute = dispatch.bind(step, arguments)
+    first = execute(arguments)
+    if DEVICE == "cuda":
+        torch.testing.assert_close(execute(arguments), first, rtol=0, atol=0, equal_nan=True)
+    return first
+
+
+def both_ways(operation, inputs, run=run_again):
     """The results of the forward and the backward step, by name."""
     x, forward = inputs["x"], Step(operation, tuple(inputs))
     dy = np.random.default_rng(1).integers(-64, 64, x.shape) / 32  # Exact in every dtype.

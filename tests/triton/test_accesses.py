@@ -9,7 +9,7 @@ from keras_norm.kernels.triton import dispatch, launching
 from keras_norm.maths.activations import Activation
 from keras_norm.maths.operations import STATE, BatchNorm, CrossMapNorm, Normalize, Step
 from tests.triton.guards import INTERPRETED
-from tests.triton.steps import both_ways, inputs_of, tensor
+from tests.triton.steps import both_ways, inputs_of, run, tensor
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="only the interpreter shows each access")
 RELU = Activation("relu")
@@ -34,10 +34,9 @@ def test_the_update_and_a_mask_need_no_launch_of_their_own(launches):
     inputs = inputs_of(operation, (4, 5, 2), mask=(4, 5, 1))
     state = [tensor([0, 0]), tensor([1, 1]), tensor(0), tensor([0, 0, 1, 1, 0])]
     step = Step(operation, tuple(inputs), rate=0.01, state=STATE)
-    layout = dispatch.layout_of((4, 5, 2), (0, 1))
-    mask = dispatch._mask_operands(inputs["mask"], inputs["x"], layout)["mask"]
-    dispatch.run(step, [*inputs.values(), *state])
-    assert (len(launches), state[2], mask.data_ptr()) == (3, 1, inputs["mask"].data_ptr())
+    shape = dispatch._mask_shape(inputs["mask"], inputs["x"], dispatch.layout_of((4, 5, 2), (0, 1)))
+    run(step, [*inputs.values(), *state])
+    assert (len(launches), state[2], shape) == (3, 1, inputs["mask"].shape)
 
 
 @launching.kernel
@@ -91,8 +90,8 @@ def test_batch_norm_beyond_two_to_the_31(shape, masked):
     if masked:
         inputs["mask"] = torch.empty(shape, dtype=torch.bool)
     step = Step(operation, tuple(inputs))
-    (y,) = dispatch.run(step, list(inputs.values()))
-    dx = dispatch.run(step.backward(), [x, *inputs.values()])[0]
+    (y,) = run(step, list(inputs.values()))
+    dx = run(step.backward(), [x, *inputs.values()])[0]
     assert (y.view(-1)[-32:] == (3 * end - 1).relu()).all()
     assert (dx.view(-1)[-32:] == 2 * end.relu()).all()
 
@@ -104,5 +103,5 @@ def test_cross_map_beyond_two_to_the_31(shape):
     operation = CrossMapNorm((1,), (2, 2), 1, 0.75, 1)
     x = torch.empty(shape, dtype=torch.float16)
     end = x[-2:].copy_(torch.randn(2, *shape[1:]))
-    (y,) = dispatch.run(Step(operation, ("x",)), [x])
+    (y,) = run(Step(operation, ("x",)), [x])
     np.testing.assert_allclose(y[-2:], operation.forward(x=end.double())["y"], atol=1e-3)

@@ -1,5 +1,6 @@
 """Every variant, compiled for real cards by Triton's own launch path, with no card to run on."""
 
+import functools
 import itertools
 import re
 import subprocess
@@ -11,11 +12,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from keras_norm.kernels.triton import dispatch
+from keras_norm.kernels.triton import dispatch, launching
 from keras_norm.kernels.triton.tiles import STAGES
 from keras_norm.maths.activations import FORMULAS, Activation
 from keras_norm.maths.operations import STATE, BatchNorm, CrossMapNorm, Normalize, Step
 from tests.triton.guards import INTERPRETED
+from tests.triton.steps import run
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -25,7 +27,7 @@ class Card:
     """A driver that records what it should launch."""
 
     def __init__(self, capability):
-        self.capability, self.launched, self.compiled = capability, [], []
+        self.capability, self.launched, self.compiled, self.arguments = capability, [], [], []
         self.utils = SimpleNamespace(
             load_binary=lambda *_: (1, 1, 0, 0, 1024),
             unload_module=lambda _: None,
@@ -42,7 +44,13 @@ class Card:
         return GPUTarget("cuda", self.capability, 32)
 
     def launcher_cls(self, source, _):
-        return lambda *_: self.launched.append(source.name)
+        def launch(*arguments):
+            self.launched.append(source.name)
+            own = arguments[-len(source.fn.arg_names) :]
+            addresses = [a.data_ptr() if torch.is_tensor(a) else a for a in own]
+            self.arguments.append((source, arguments[:3], addresses))
+
+        return launch
 
 
 @pytest.fixture
@@ -55,9 +63,10 @@ def card(request):
         return card.compiled[-1]
 
     with (
-        mock.patch.object(triton.runtime.driver, "_active", card),
+        mock.patch.dict(vars(triton.runtime.driver)),
         mock.patch.object(triton.compiler, "compile", recorded),
     ):
+        triton.runtime.driver.set_active(card)
         yield card
 
 
@@ -73,7 +82,7 @@ def both_ways(operation, shape, dtype=torch.float32, others=(), **update):
         return torch.empty(kept, device="meta")
 
     for step in (forward, forward.backward()):
-        dispatch.run(step, [argument(name) for name in step.arguments])
+        run(step, [argument(name) for name in step.arguments])
 
 
 def assert_fit(kernel, tmp_path, vector_bits):
@@ -160,3 +169,19 @@ def test_no_batch_size_length_or_option_compiles_anything(card, axis, first_leng
         train(5, 7, activation, ("residual",), rate=0.01, state=STATE)
     assert card.compiled == []
     assert len(card.launched) == (len(sizes) + len(FORMULAS)) * (3 + 3 + 1 + 2 + 1 + 1)
+
+
+def test_a_repeated_call_launches_what_triton_would(card, monkeypatch):
+    step = Step(BatchNorm((0,), 1e-3), ("x", "gamma", "beta", "mask"))
+    memory, weights, mask = torch.ones(73), torch.ones(8), torch.ones((9, 1), dtype=torch.bool)
+    aligned, shifted = ([x.view(9, 8), weights, weights, mask] for x in (memory[:-1], memory[1:]))
+    monkeypatch.setattr(torch, "empty", functools.cache(torch.empty))  # The same addresses.
+    monkeypatch.setattr(launching, "launch", looked_up := mock.Mock(wraps=launching.launch))
+    execute, calls = dispatch.bind(step, aligned), []
+    for arguments in shifted, aligned, aligned, shifted:
+        execute(arguments)
+        calls.append((card.arguments[-3:], looked_up.call_count))
+    assert [count for _, count in calls] == [3, 6, 6, 9]
+    assert calls[2][0] == calls[1][0]
+    assert calls[3][0] == calls[0][0]
+    assert calls[0][0][0][0] is not calls[1][0][0][0]  # A shifted `x` has its own variant.

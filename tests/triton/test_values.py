@@ -1,11 +1,14 @@
 """The kernels against the definitions in float64: in the interpreter, or on a GPU."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from keras_norm.backends import select
+from keras_norm.backends.base import request_for
 from keras_norm.kernels import triton
 from keras_norm.kernels.triton import dispatch
 from keras_norm.maths import activations, moving_average, statistics
@@ -26,6 +29,7 @@ from tests.triton.steps import (
     assert_matches_definition,
     both_ways,
     inputs_of,
+    run,
     tensor,
     why_not,
 )
@@ -113,7 +117,7 @@ def test_a_constant_gives_exactly_beta(shape, reduced, constant):
     operation = BatchNorm(reduced, 1e-3)
     inputs = inputs_of(operation, shape)
     inputs["x"].fill_(constant)
-    y, _ = dispatch.run(Step(operation, tuple(inputs)), list(inputs.values()))
+    y, _ = run(Step(operation, tuple(inputs)), list(inputs.values()))
     assert (y.movedim(1, -1) == inputs["beta"]).all()
 
 
@@ -123,7 +127,7 @@ def test_overflow_gives_nan_in_its_own_feature(shape, reduced, bad):
     operation = BatchNorm(reduced, 1e-3, Activation("relu"))
     inputs = inputs_of(operation, shape)
     inputs["x"][3, 0] = bad
-    y, _ = dispatch.run(Step(operation, tuple(inputs)), list(inputs.values()))
+    y, _ = run(Step(operation, tuple(inputs)), list(inputs.values()))
     assert y[:, 0].isnan().all()
     assert y[:, 1:].isfinite().all()
 
@@ -166,7 +170,7 @@ def test_the_moving_statistics(state_size, event):
         inputs["x"] += 1
         before = {name: t.clone() for name, t in state.items()}
         step = Step(operation, tuple(inputs), rate=rate, state=tuple(state))
-        _, measured = dispatch.run(step, [*inputs.values(), *state.values()])
+        _, measured = run(step, [*inputs.values(), *state.values()])
         rule = moving_average.Rule(rate)
         expected = moving_average.updated(statistics.unstack(measured), before, rule)
         torch.testing.assert_close(state, expected, rtol=1e-6, atol=1e-7)
@@ -224,11 +228,34 @@ def test_refusals_give_their_reason(operation, shape, dtype, reason):
     assert reason in why_not(Step(operation, ("x",)), {"x": torch.zeros(shape, dtype=dtype)})
 
 
+def test_a_card_that_triton_cannot_use(monkeypatch):
+    from triton import runtime
+
+    def no_compiler():
+        raise RuntimeError("Failed to find C compiler")
+
+    driver = SimpleNamespace(get_current_target=lambda: None)
+    monkeypatch.setattr(runtime, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(7, 5), (8, 0)].__getitem__)
+    why_not_on = triton.why_not_on.__wrapped__
+    assert "capability 7.5" in why_not_on(0)
+    assert why_not_on(1) is None
+    driver.get_current_target = no_compiler
+    assert "C compiler" in why_not_on(1)
+
+
+def test_auto_does_not_choose_kernels_that_have_not_won_on_a_card():
+    step, x = Step(BatchNorm((0,), 1e-3), ("x",)), torch.zeros(4, 2)
+    request = request_for(step, [x], device="cuda")
+    assert [select.choose(name, request) for name in ("auto", "triton")] == ["native", "triton"]
+    with pytest.raises(ValueError, match="an old card"):
+        select.choose("triton", request._replace(connect=lambda: "an old card"))
+
+
 def test_refusals_of_devices_and_mixed_dtypes(monkeypatch):
     step, x = Step(BatchNorm((0,), 1e-3), ("x", "residual")), torch.zeros(4, 2)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert why_not(step, {"x": x}, "cuda:1") is None
-    assert not triton.wins(step, {"x": x.shape}, {"x": "float32"}, "cuda")
     assert "TRITON_INTERPRET" in why_not(step, {"x": x}, "cpu")
     assert "mps" in why_not(step, {"x": x}, "mps")
     assert "residual is float16" in why_not(step, {"x": x, "residual": x.half()}, "cuda")

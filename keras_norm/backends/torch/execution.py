@@ -1,5 +1,6 @@
 """How each implementation carries out a step on eager tensors, and the cache of those choices."""
 
+import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor
 from keras_norm.backends import select
 from keras_norm.backends.base import cpu_kernels, request_for
 from keras_norm.backends.torch import compat
+from keras_norm.kernels import triton
 from keras_norm.maths import Tensors, moving_average, statistics
 from keras_norm.maths.operations import Step
 
@@ -72,9 +74,9 @@ def _by_numba(step: Step, arguments: Sequence[Tensor]) -> Execute:
     return execute
 
 
-def _by_triton(step: Step) -> Execute:
-    run = importlib.import_module("keras_norm.kernels.triton.dispatch").run
-    return lambda arguments: run(step, [tensor.contiguous() for tensor in arguments])
+def _by_triton(step: Step, arguments: Sequence[Tensor]) -> Execute:
+    dispatch = importlib.import_module("keras_norm.kernels.triton.dispatch")
+    return dispatch.bind(step, arguments)  # type: ignore[no-any-return]
 
 
 def _new_plan(step: Step, arguments: Sequence[Tensor], implementation: str) -> Plan:
@@ -87,10 +89,10 @@ def _new_plan(step: Step, arguments: Sequence[Tensor], implementation: str) -> P
         why_no_kernel = "a dispatch mode must see each operation"
     elif len({tensor.device for tensor in arguments}) > 1:
         why_no_kernel = "the tensors are on several devices"
-    device = arguments[0].device.type
-    request = request_for(
-        step, arguments, device=device, why_plain=why_plain, why_no_kernel=why_no_kernel
-    )
+    device = arguments[0].device
+    connect = functools.partial(triton.why_not_on, device.index) if device.type == "cuda" else None
+    reasons = {"why_plain": why_plain, "why_no_kernel": why_no_kernel}
+    request = request_for(step, arguments, device=device.type, connect=connect, **reasons)
     if step.is_backward:  # The forward step has chosen, but dy may be a tensor of any kind.
         serves = select.IMPLEMENTATIONS[implementation].why_not(request) is None
         chosen = implementation if serves else "closed_form"
@@ -98,7 +100,7 @@ def _new_plan(step: Step, arguments: Sequence[Tensor], implementation: str) -> P
         chosen = select.choose(implementation, request)
     execute = _by_formula(step)
     if chosen in ("numba", "triton"):
-        execute = _by_numba(step, arguments) if chosen == "numba" else _by_triton(step)
+        execute = (_by_numba if chosen == "numba" else _by_triton)(step, arguments)
     return Plan(chosen, execute, step, step.backward(), kept_positions(step), {})
 
 

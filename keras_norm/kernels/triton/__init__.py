@@ -12,6 +12,7 @@ from keras_norm.maths.operations import BatchNorm, CrossMapNorm, Measure, Normal
 
 DTYPES = ("float32", "float16", "bfloat16")
 ACTIVATIONS = ("linear", "relu", "relu6", "leaky_relu", "silu", "hard_silu")
+_OLDEST_CAPABILITY = 8
 WIDEST_WINDOW = 9  # A thread keeps its neighbouring maps in registers.
 
 Shapes = Mapping[str, Sequence[int]]
@@ -54,9 +55,14 @@ def why_not(step: Step, shapes: Shapes, dtypes: Mapping[str, str], device: str) 
     return None
 
 
-def wins(step: Step, shapes: Shapes, dtypes: Mapping[str, str], device: str) -> bool:
-    """Whether `"auto"` should choose the kernels: only where they have won on a real GPU.
-
-    They have not yet run on one.
-    """
-    return False
+@functools.cache
+def why_not_on(card: int) -> str | None:
+    """The reason why Triton cannot run on the CUDA device of this number, or None if it can."""
+    major, minor = sys.modules["torch"].cuda.get_device_capability(card)
+    if major < _OLDEST_CAPABILITY:
+        return f"the card has compute capability {major}.{minor}, below {_OLDEST_CAPABILITY}.0"
+    try:  # Triton builds its way to the driver with the system's C compiler, into its cache.
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # Of many kinds, AssertionError among them.
+        return f"Triton cannot start ({error})"
+    return None

@@ -1,19 +1,30 @@
 """Allocates a step's results and launches its kernels."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from operator import call
 from typing import Any
 
 import torch
 
-from keras_norm.kernels.triton import ACTIVATIONS, gradients, launching, statistics, tiles
+from keras_norm.kernels.triton import ACTIVATIONS, gradients, statistics, tiles
 from keras_norm.kernels.triton.cross_map import cross_map
+from keras_norm.kernels.triton.launching import THREADS, VECTOR_BYTES, Launch, Launches, Slot
 from keras_norm.kernels.triton.layout import Layout, clipped_window, layout_of
 from keras_norm.kernels.triton.normalization import normalize
-from keras_norm.maths.operations import STATE, BatchNorm, CrossMapNorm, Measure, Normalize, Step
+from keras_norm.maths.operations import (
+    STATE,
+    BatchNorm,
+    CrossMapNorm,
+    Measure,
+    Normalize,
+    Step,
+    TensorSpec,
+)
 
-Tensors = dict[str, torch.Tensor]
-_VECTOR_BYTES = 16
-_RUN = 6  # The maps that a thread computes with maps first. With 8 it runs out of registers.
+Slots = dict[str, Slot]
+_LINEAR = ACTIVATIONS.index("linear")
+_RUN = 5  # The maps that a thread computes with maps first. With 6 it runs out of registers.
 
 
 def _vectors(layout: Layout, widest: int) -> tuple[int, dict[str, int]]:
@@ -29,52 +40,50 @@ def _layout(x: torch.Tensor, reduced: tuple[int, ...]) -> Layout:
     return layout
 
 
-def _cross_map(operation: CrossMapNorm, tensors: Tensors) -> None:
-    x, (axis,) = tensors["x"], operation.axes
+def _cross_map(operation: CrossMapNorm, x: torch.Tensor, slots: Slots) -> Launch:
+    (axis,) = operation.axes
     layout = _layout(x, tuple([a for a in range(x.ndim) if a != axis]))
     last = layout.features_last
     before, after = clipped_window(operation.window, layout.kept)
     positions = 4 if before + after < 5 else 1  # As many of each map as a thread's registers hold.
-    vector, other_variant = _vectors(layout, _VECTOR_BYTES // x.itemsize if last else positions)
+    vector, other_variant = _vectors(layout, VECTOR_BYTES // x.itemsize if last else positions)
     run = vector if last else _RUN
     lanes = layout.outer * -(-layout.kept // run) * (1 if last else layout.inner // vector)
     operands = {
-        "x": x,
-        "dy": tensors.get("dy"),
-        "y": tensors["dx" if "dy" in tensors else "y"],
+        "x": slots["x"],
+        "dy": slots.get("dy"),
+        "y": slots["dx" if "dy" in slots else "y"],
         **{name: float(getattr(operation, name)) for name in ("alpha", "beta", "k")},
         **{"lanes": lanes, "maps": layout.kept, "inner": layout.inner},
         **{"BEFORE": before, "AFTER": after, "LAST": last, "VECTOR": vector, "RUN": run},
     }
-    programs = -(-lanes // launching.THREADS)
-    launching.launch(cross_map, programs, operands, other_variant)
+    return Launch(cross_map, -(-lanes // THREADS), operands, other_variant)
 
 
-def _mask_operands(mask: torch.Tensor | None, x: torch.Tensor, layout: Layout) -> dict[str, Any]:
+def _mask_shape(mask: torch.Tensor, x: torch.Tensor, layout: Layout) -> tuple[int, ...]:
     """A mask with a value for each position, or for each element, serves without a copy."""
-    if mask is None:
-        return {"mask": None, "full_mask": 0}
     full = any(mask.shape[axis] > 1 for axis in layout.kept_axes)
-    shape = [n if full or axis not in layout.kept_axes else 1 for axis, n in enumerate(x.shape)]
-    return {"mask": mask.expand(shape).contiguous().view(torch.uint8), "full_mask": int(full)}
+    return tuple([n if full or a not in layout.kept_axes else 1 for a, n in enumerate(x.shape)])
 
 
-def _batch_norm(step: Step, operation: BatchNorm | Normalize | Measure, tensors: Tensors) -> None:
-    x, measured = tensors["x"], "statistics" in tensors
+def _batch_norm(step: Step, x: torch.Tensor, slots: Slots, full_mask: bool) -> list[Launch]:
+    operation, measured = step.operation, "statistics" in slots
+    assert isinstance(operation, BatchNorm | Normalize | Measure)
     layout = _layout(x, operation.reduced)
-    vector, other_variant = _vectors(layout, _VECTOR_BYTES // x.itemsize)
+    vector, other_variant = _vectors(layout, VECTOR_BYTES // x.itemsize)
     tiling, features = tiles.tiling_of(layout), layout.groups * layout.kept
-    unused = tensors["statistics" if measured else "mean"]
-    operands = {
-        **dict.fromkeys(("residual", "dresidual"), x),
+    unused = slots["statistics" if measured else "mean"]
+    operands: dict[str, Any] = {
+        **dict.fromkeys(("residual", "dresidual"), slots["x"]),
         **dict.fromkeys(("mean", "variance", "dmean", "dvariance", *STATE), unused),
-        **tensors,
-        **_mask_operands(tensors.get("mask"), x, layout),
+        "mask": None,
+        **slots,
         **layout._asdict(),
         **tiling._asdict(),
+        "full_mask": int(full_mask),
         "features": features,
         "measured": int(measured),
-        "has_residual": int("residual" in tensors),
+        "has_residual": int("residual" in slots),
         "state_size": len(step.state),
         "rate": float(step.rate or 0),
         "LAST": layout.features_last,
@@ -85,37 +94,56 @@ def _batch_norm(step: Step, operation: BatchNorm | Normalize | Measure, tensors:
             float, (operation.epsilon, operation.activation.slope)
         )
         operands["activation"] = ACTIVATIONS.index(operation.activation.name)
-    if measured or step.is_backward:
-        shape = (2 if step.is_backward else 4, features, tiling.parts)
-        operands["partials"] = x.new_empty(shape, dtype=torch.float32)
+
     programs = layout.groups * tiling.blocks * tiling.parts
 
-    if step.is_backward:
-        launching.launch(gradients.sum_parts, programs, operands, other_variant)
-        launching.launch(gradients.weight_gradients, features, operands)
-        if "residual" in tensors:
-            operands.update(dy=tensors["dresidual"], activation=ACTIVATIONS.index("linear"))
-        if measured:
-            launching.launch(gradients.input_gradient, programs, operands, other_variant)
-        return
-    if measured:
-        launching.launch(statistics.measure_parts, programs, operands, other_variant)
-        launching.launch(statistics.measure, features, operands)
-    if "y" in tensors:
-        launching.launch(normalize, programs, operands, other_variant)
+    def over_tiles(kernel: Any, **changes: Any) -> Launch:
+        return Launch(kernel, programs, operands | changes, other_variant)
+
+    if not step.is_backward:
+        sums = [
+            over_tiles(statistics.measure_parts),
+            Launch(statistics.measure, features, operands),
+        ]
+        return sums * measured + [over_tiles(normalize)] * ("y" in slots)
+    sums = [over_tiles(gradients.sum_parts), Launch(gradients.weight_gradients, features, operands)]
+    changes = {"dy": slots["dresidual"], "activation": _LINEAR} if "residual" in slots else {}
+    return sums + [over_tiles(gradients.input_gradient, **changes)] * measured
 
 
-def run(step: Step, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """`step.results` from contiguous `step.arguments`, for a call that `why_not` allows."""
-    tensors = dict(zip(step.arguments, arguments, strict=True))
-    x, operation = tensors["x"], step.operation
-    specs = step.result_specs(tensors, torch.float32)
-    results = [x.new_empty(spec.shape, dtype=spec.dtype) for spec in specs]
-    tensors.update(zip(step.results, results, strict=True))
-    with torch.cuda.device_of(x):  # Triton launches on the current device.
-        if isinstance(operation, CrossMapNorm):
-            _cross_map(operation, tensors)
-        else:
-            assert isinstance(operation, BatchNorm | Normalize | Measure)
-            _batch_norm(step, operation, tensors)
-    return results
+def bind(step: Step, like: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], Any]:
+    """A function from `step.arguments` to `step.results`, for a call that `why_not` allows.
+
+    The arguments must have the shapes, dtypes and device of those in `like`.
+    """
+    named = dict(zip(step.arguments, like, strict=True))
+    x, operation, mask_shape = named["x"], step.operation, None
+    specs = dict(zip(step.results, step.result_specs(named, torch.float32), strict=True))
+    slots = {name: Slot(i) for i, name in enumerate((*named, *specs))}
+    if isinstance(operation, CrossMapNorm):
+        launches = Launches([_cross_map(operation, x, slots)])
+    else:
+        layout = _layout(x, operation.__dict__["reduced"])
+        if step.is_backward or "statistics" in specs:
+            slots["partials"] = Slot(len(slots))
+            rows, parts = 2 if step.is_backward else 4, tiles.tiling_of(layout).parts
+            shape = rows, layout.groups * layout.kept, parts
+            specs["partials"] = TensorSpec(shape, torch.float32)
+        if "mask" in named:
+            mask_shape = _mask_shape(named["mask"], x, layout)
+        launches = Launches(_batch_norm(step, x, slots, mask_shape == x.shape))
+    allocators = [
+        functools.partial(torch.empty, shape, dtype=dtype, device=x.device)
+        for shape, dtype in specs.values()
+    ]
+    results = len(step.results)
+
+    def execute(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        new, dense = list(map(call, allocators)), list(map(torch.Tensor.contiguous, arguments))
+        if mask_shape is not None:
+            i = slots["mask"].position
+            dense[i] = dense[i].expand(mask_shape).contiguous().view(torch.uint8)
+        launches(dense + new)
+        return new[:results]
+
+    return execute

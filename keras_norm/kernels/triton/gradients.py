@@ -10,7 +10,7 @@ from keras_norm.kernels.triton import activations
 from keras_norm.kernels.triton.launching import kernel
 from keras_norm.kernels.triton.normalization import normalized, standardizing
 from keras_norm.kernels.triton.statistics import PARTS_AT_ONCE
-from keras_norm.kernels.triton.tiles import STAGES, locate, read, tile, total, zeros
+from keras_norm.kernels.triton.tiles import STAGES, locate, only_if, read, tile, total, zeros
 
 
 @kernel
@@ -49,13 +49,13 @@ def sum_parts(
     for step in tl.range(steps, num_stages=STAGES if VECTOR > 1 else 1):
         place = tile(part * steps + step, group, column, outer, kept, inner, LAST, VECTOR)
         offsets, inside, _positions, _present = place
-        with_residual = inside & (has_residual != 0)
+        with_residual = only_if(has_residual != 0, inside)
         dz, added = read(dy + offsets, inside), read(residual + offsets, with_residual)
         z, centred, usable, _keep = normalized(x, mask, full_mask, place, affine)
         dz = activations.gradient(dz, z + added, activation, slope)
         tl.store(dresidual + offsets, dz, with_residual)
         dz = tl.where(usable, dz, 0.0)
-        tl.store(dx + offsets, dz * affine[1], inside & (measured == 0))
+        tl.store(dx + offsets, dz * affine[1], only_if(measured == 0, inside))
         dscale += dz * centred
         dshift += dz
     tl.store(partials + feature * parts + part, total(dscale, LAST), exists)

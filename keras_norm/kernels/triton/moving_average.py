@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from keras_norm.kernels.triton.launching import THREADS
-from keras_norm.kernels.triton.tiles import read
+from keras_norm.kernels.triton.tiles import only_if, read
 from keras_norm.maths import moving_average
 
 _AT_ONCE = tl.constexpr(2 * THREADS)
@@ -36,16 +36,17 @@ def update(
     moving_mean, moving_variance, update_count, last_written = state
     weight, warms_up = rate, state_size == 4
     if state_size > 2:
-        any_valid, touched = tl.zeros((_AT_ONCE,), tl.int1), tl.zeros((_AT_ONCE,), tl.int1)
+        # As integers, because the compiler would pack booleans by way of the stack.
+        any_valid, touched = tl.zeros((_AT_ONCE,), tl.int32), tl.zeros((_AT_ONCE,), tl.int32)
         for start in range(0, features, _AT_ONCE):
             i = start + tl.arange(0, _AT_ONCE)
             any_valid |= _batch(statistics + i, features, i < features)[2]
-            watched = (i < features) & warms_up
+            watched = only_if(warms_up, i < features)
             touched |= read(moving_mean + i, watched) != read(last_written + i, watched)
             written = read(last_written + features + i, watched)
             touched |= read(moving_variance + i, watched) != written
         count, last_rate = tl.load(update_count), read(last_written + 2 * features, warms_up)
-        counts, over = tl.max(any_valid.to(tl.int32)) > 0, tl.max(touched.to(tl.int32)) > 0
+        counts, over = tl.max(any_valid) > 0, tl.max(touched) > 0
         tl.debug_barrier()  # Every thread has read the count before one overwrites it.
         if warms_up:
             sign = tl.where(count > 0, 1.0, tl.where(count < 0, -1.0, count))
@@ -64,4 +65,4 @@ def update(
             old = read(state[k] + i, i < features)
             new = tl.where(batch[2], old * (1 - weight) + batch[k] * weight, old)
             tl.store(state[k] + i, new, i < features)
-            tl.store(last_written + k * features + i, new, (i < features) & warms_up)
+            tl.store(last_written + k * features + i, new, only_if(warms_up, i < features))

@@ -11,7 +11,7 @@ from keras_norm.kernels.triton import activations
 from keras_norm.kernels.triton.launching import kernel
 from keras_norm.kernels.triton.moving_average import update
 from keras_norm.kernels.triton.statistics import INFINITY
-from keras_norm.kernels.triton.tiles import STAGES, locate, read, read_mask, tile
+from keras_norm.kernels.triton.tiles import STAGES, locate, only_if, read, read_mask, tile
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def standardizing(
     """Centre, scale, shift, the mean's offset from the centre, and the inverse deviation."""
     mean, variance, gamma, beta = vectors
     row = measured.to(tl.int64) * features
-    offset = read(mean + row + feature, exists & (measured != 0))
+    offset = read(mean + row + feature, only_if(measured != 0, exists))
     inverse_deviation = tl.rsqrt(tl.load(variance + 2 * row + feature, exists, other=1.0) + epsilon)
     scale = read(gamma + feature, exists) * inverse_deviation
     shift = read(beta + feature, exists) - offset * scale
@@ -95,6 +95,6 @@ def normalize(
     for step in tl.range(steps, num_stages=STAGES if VECTOR > 1 else 1):
         place = tile(part * steps + step, group, column, outer, kept, inner, LAST, VECTOR)
         offsets, inside, _positions, _present = place
-        added = read(residual + offsets, inside & (has_residual != 0))
+        added = read(residual + offsets, only_if(has_residual != 0, inside))
         z = normalized(x, mask, full_mask, place, affine)[0] + added
         tl.store(y + offsets, activations.value(z, activation, slope), inside)

@@ -91,6 +91,12 @@ def zeros(LAST: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def only_if(flag: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """`inside & flag` for a scalar flag, of which the interpreter's `&` would make integers."""
+    return tl.where(flag, inside, False)
+
+
+@triton.jit
 def read(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """As float32, with zeros outside."""
     return tl.load(pointers, inside, other=0.0).to(tl.float32)
