@@ -17,10 +17,10 @@ import rich.table
 
 RESULTS = Path("build/gpu")
 TESTS = ["tests/backends/test_conformance.py", "tests/layers", "tests/ops/test_batch.py"]
-SITES = "--suite sites --networks ResNet50 EfficientNetB0 --batch 128 --torch-compile"
+NETWORKS = "--suite sites models --networks ResNet50 EfficientNetB0 --batch 128 --torch-compile"
 BENCHMARKS = {
-    "float32": f"{SITES} --dtype float32",
-    "bfloat16": f"{SITES} --dtype bfloat16",
+    "float32": f"{NETWORKS} --dtype float32",
+    "bfloat16": f"{NETWORKS} --dtype bfloat16",
     "cross-map": "--suite cross-map",
 }
 REHEARSAL = {"bfloat16": "--networks ResNet50 --batch 16 --pixels 32 --seconds 0 --dtype bfloat16"}

@@ -15,6 +15,7 @@ from keras_norm.benchmark.cases import (
     CROSS_MAP,
     FUNCTIONAL,
     PORTABLE,
+    SCALE_SHIFT,
     SITE,
     TEXTBOOK,
     WINDOW,
@@ -23,7 +24,7 @@ from keras_norm.benchmark.cases import (
 from keras_norm.benchmark.frameworks import BACKEND, Inputs, Subject, of_layers, stateless
 from keras_norm.maths import Tensor
 
-OURS, APART = "keras_norm", "keras_norm unfused"
+OURS, APART, TRITON = "keras_norm", "keras_norm unfused", "keras_norm on Triton"
 STOCK = "stock Keras"
 COMPILER = "XLA" if BACKEND == "tensorflow" else "torch.compile"
 ALPHA, BETA, EPSILON = 0.02, 0.75, 1e-3  # An alpha at which a wrong window would show.
@@ -201,6 +202,11 @@ def cross_map_peer(axis: int) -> tuple[str, Subject]:
     return "reduce_window", stateless(reduce_window)
 
 
+def has_triton() -> bool:
+    on_cuda = BACKEND == "torch" and "cuda" in str(ops.zeros(()).device)
+    return on_cuda and importlib.util.find_spec("triton") is not None
+
+
 def subjects(case: Case, mask: Tensor = None, torch_compile: bool = False) -> dict[str, Subject]:
     """Ours first, then every peer that can compute `case`."""
     found: dict[str, Subject] = {}
@@ -215,6 +221,8 @@ def subjects(case: Case, mask: Tensor = None, torch_compile: bool = False) -> di
         add(name, lambda: stack(case, make, mask), also_compiled)
 
     add_layers(OURS, our_layers, xla)
+    if has_triton() and case.layer != SCALE_SHIFT and isinstance(case.axis, int):
+        add_layers(TRITON, lambda c: our_layers(c, "triton"))
     if case.fuses:
         add_layers(APART, _unfused, xla)
     if PORTABLE in case.extras:

@@ -53,7 +53,7 @@ def _torch_kernels(case: Case, x: Tensor, dy: Tensor) -> Callable[[], Any]:
     step = Step(BatchNorm(reduced, contenders.EPSILON), ("x", "gamma", "beta"))
     features = [case.shape[axis] for axis in axes.complement(reduced, len(case.shape))]
     inputs = x, ops.ones(features, "float32"), ops.zeros(features, "float32")
-    forward = plan(step, inputs, "auto")
+    forward = plan(step, inputs, "triton" if x.is_cuda else "auto")
     arguments = dy, forward.execute(inputs)[1], *inputs
     backward = plan(forward.backward, arguments, forward.implementation)
 
@@ -123,7 +123,7 @@ def contest(case: Case, torch_compile: bool = False) -> Contest:
         if case.group == SITE and frameworks.BACKEND == "torch":
             if dy.is_cpu:
                 runs[KERNELS] = _torch_kernels(case, inputs[0], dy)
-            elif dy.is_cuda:
+            elif contenders.has_triton():
                 runs[KERNELS] = _in_a_cuda_graph(_torch_kernels(case, inputs[0], dy))
                 runs[COPIES] = _in_a_cuda_graph(lambda: [t.clone() for t in (inputs[0], dy) * 2])
     host_bytes = case.input_bytes if frameworks.on_cpu() else 0

@@ -12,7 +12,7 @@ import numpy as np
 import keras_norm
 from keras_norm.benchmark import contenders, fisher, frameworks, networks
 from keras_norm.benchmark.cases import BATCH_NORM, CROSS_MAP, SCALE_SHIFT, Case
-from keras_norm.benchmark.contenders import APART, OURS, STOCK
+from keras_norm.benchmark.contenders import APART, OURS, STOCK, TRITON
 from keras_norm.benchmark.layers import FLOOR, tensors
 from keras_norm.benchmark.timing import Contest, check_agreement
 from keras_norm.maths import Tensor
@@ -99,6 +99,8 @@ def _interfaces(_: Namespace) -> Iterator[Maker]:
 def _whole_step(name: str, stock: keras.Model, x: Tensor) -> Contest:
     y = keras.ops.arange(len(x)) % networks.CLASSES
     models = {OURS: keras_norm.convert(stock, fuse=True), APART: keras_norm.convert(stock)}
+    if contenders.has_triton():
+        models[TRITON] = keras_norm.convert(stock, fuse=True, implementation="triton")
     models[STOCK] = stock
     _check_predictions(models, x)
     models[BARE] = networks.without_sites(stock)

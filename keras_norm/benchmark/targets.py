@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from keras_norm.benchmark.cases import BATCH_NORM, FUNCTIONAL
-from keras_norm.benchmark.contenders import APART, OURS, STOCK
+from keras_norm.benchmark.contenders import APART, OURS, STOCK, TRITON
 from keras_norm.benchmark.layers import COPIES, FLOOR, FLOOR_IN_A_LAYER, KERNELS
 from keras_norm.benchmark.models import BARE
 from keras_norm.benchmark.resources import COLD
@@ -117,7 +117,7 @@ def _line(
 
 
 def _sites(rows: list[Row], backend: str, on_cpu: bool) -> Iterator[Row]:
-    duels = [*[(peer, OURS) for peer in _PEERS], (_STOCK_XLA, f"{OURS}, XLA")]
+    duels = [*itertools.product(_PEERS, (OURS, TRITON)), (_STOCK_XLA, f"{OURS}, XLA")]
     goals: dict[str, float] = {**dict.fromkeys(_PEERS, 2), _COMPILED: 1.5}
     if not on_cpu:
         goals = {STOCK: 4, "torch.nn": 1.5, _COMPILED: 1} if backend == "torch" else {STOCK: 1}
@@ -163,7 +163,7 @@ def summary(suites: Mapping[str, list[Row]], backend: str, on_cpu: bool) -> Iter
         for line in _sites(sites, backend, on_cpu):
             yield {**line, "target": line["target"] + ", features first" * (features == "first")}
     goal = 8 if backend == "torch" and not on_cpu else None
-    for duel in [(peer, OURS) for peer in _CROSS_MAP_PEERS]:
+    for duel in itertools.product(_CROSS_MAP_PEERS, (OURS, TRITON)):
         yield from _line("cross-map, geometric mean", rows["cross-map"], duel, goal, combine=_mean)
     yield from _line("fixed cost", rows["fixed-cost"], (OURS, FUNCTIONAL), 1.2, most=True)
     for suite, group in (("inference", "inference"), ("interfaces", "predict, jit_compile=True")):
@@ -171,7 +171,8 @@ def summary(suites: Mapping[str, list[Row]], backend: str, on_cpu: bool) -> Iter
         for duel in [(STOCK, OURS), (_STOCK_XLA, f"{OURS}, XLA")]:
             yield from _line(group, chosen, duel, 0.95)
     for group, ms in _by_group(rows["models"], "ms"):
-        for ours, least in ((OURS, 0.75), (APART, None), (FLOOR, None)):
+        for ours in filter(ms.__contains__, (OURS, TRITON, APART, FLOOR)):
+            least = 0.75 if ours == OURS else None
             share = (ms[STOCK] - ms[ours]) / (ms[STOCK] - ms[BARE])
             ratio = f"time that {ours} saves / time of the sites"
             yield {**_verdict(group, ratio, [share], least, False), "our ms": ms[ours]}
