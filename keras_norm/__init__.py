@@ -11,7 +11,7 @@ from keras_norm.ops.replicas import unreplicated
 from keras_norm.saving import custom_objects
 from keras_norm.tools import convert, diagnose, fold, prune, recalibrate, revert
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 
 __all__ = [
     "BatchNormalization",
