@@ -71,8 +71,8 @@ def launch(
 class Launches:
     """Runs launches in order, on tensors that always have the same shapes, dtypes and device.
 
-    Triton looks up the variant anew for each launch, which takes longer than most of these kernels
-    do. So once it has run them on aligned tensors, later calls hand the same variants addresses.
+    Triton looks up the variant anew for each launch, which is much of a call's work on the host.
+    So once it has run them on aligned tensors, later calls hand the same variants addresses.
     """
 
     def __init__(self, launches: Sequence[Launch]) -> None:
