@@ -22,6 +22,7 @@ from keras_norm.benchmark.cases import (
     Case,
 )
 from keras_norm.benchmark.frameworks import BACKEND, Inputs, Subject, of_layers, stateless
+from keras_norm.kernels import triton
 from keras_norm.maths import Tensor
 
 OURS, APART, TRITON = "keras_norm", "keras_norm unfused", "keras_norm on Triton"
@@ -203,8 +204,8 @@ def cross_map_peer(axis: int) -> tuple[str, Subject]:
 
 
 def has_triton() -> bool:
-    on_cuda = BACKEND == "torch" and "cuda" in str(ops.zeros(()).device)
-    return on_cuda and importlib.util.find_spec("triton") is not None
+    device = ops.zeros(()).device
+    return BACKEND == "torch" and device.type == "cuda" and triton.why_not_on(device.index) is None
 
 
 def subjects(case: Case, mask: Tensor = None, torch_compile: bool = False) -> dict[str, Subject]:

@@ -1,11 +1,13 @@
 """Launches, memory traffic and very large offsets, as the interpreter sees them."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 import triton.language as tl
 
-from keras_norm.kernels.triton import dispatch, launching
+from keras_norm.kernels.triton import launching
 from keras_norm.maths.activations import Activation
 from keras_norm.maths.operations import STATE, BatchNorm, CrossMapNorm, Normalize, Step
 from tests.triton.guards import INTERPRETED
@@ -29,14 +31,15 @@ def test_launches_and_passes(shape, reduced, kind, residual, count, passes, laun
     assert passes <= sum(n for _, n in launches) / inputs["x"].nbytes < passes + 0.3
 
 
-def test_the_update_and_a_mask_need_no_launch_of_their_own(launches):
+def test_the_update_and_a_mask_need_no_launch_of_their_own(launches, monkeypatch):
     operation = BatchNorm((0, 1), 1e-3)
     inputs = inputs_of(operation, (4, 5, 2), mask=(4, 5, 1))
     state = [tensor([0, 0]), tensor([1, 1]), tensor(0), tensor([0, 0, 1, 1, 0])]
     step = Step(operation, tuple(inputs), rate=0.01, state=STATE)
-    shape = dispatch._mask_shape(inputs["mask"], inputs["x"], dispatch.layout_of((4, 5, 2), (0, 1)))
+    monkeypatch.setattr(launching, "launch", launch := mock.Mock(wraps=launching.launch))
     run(step, [*inputs.values(), *state])
-    assert (len(launches), state[2], shape) == (3, 1, inputs["mask"].shape)
+    mask = launch.call_args.args[2]["mask"]
+    assert (len(launches), state[2], mask.data_ptr()) == (3, 1, inputs["mask"].data_ptr())
 
 
 @launching.kernel

@@ -27,7 +27,7 @@ class Card:
     """A driver that records what it should launch."""
 
     def __init__(self, capability):
-        self.capability, self.launched, self.compiled, self.arguments = capability, [], [], []
+        self.capability, self.launched, self.compiled = capability, [], []
         self.utils = SimpleNamespace(
             load_binary=lambda *_: (1, 1, 0, 0, 1024),
             unload_module=lambda _: None,
@@ -45,10 +45,9 @@ class Card:
 
     def launcher_cls(self, source, _):
         def launch(*arguments):
-            self.launched.append(source.name)
             own = arguments[-len(source.fn.arg_names) :]
             addresses = [a.data_ptr() if torch.is_tensor(a) else a for a in own]
-            self.arguments.append((source, arguments[:3], addresses))
+            self.launched.append((source, arguments[:3], addresses))
 
         return launch
 
@@ -180,7 +179,7 @@ def test_a_repeated_call_launches_what_triton_would(card, monkeypatch):
     execute, calls = dispatch.bind(step, aligned), []
     for arguments in shifted, aligned, aligned, shifted:
         execute(arguments)
-        calls.append((card.arguments[-3:], looked_up.call_count))
+        calls.append((card.launched[-3:], looked_up.call_count))
     assert [count for _, count in calls] == [3, 6, 6, 9]
     assert calls[2][0] == calls[1][0]
     assert calls[3][0] == calls[0][0]

@@ -66,12 +66,13 @@ def _mask_shape(mask: torch.Tensor, x: torch.Tensor, layout: Layout) -> tuple[in
     return tuple([n if full or a not in layout.kept_axes else 1 for a, n in enumerate(x.shape)])
 
 
-def _batch_norm(step: Step, x: torch.Tensor, slots: Slots, full_mask: bool) -> list[Launch]:
+def _batch_norm(
+    step: Step, layout: Layout, tiling: tiles.Tiling, itemsize: int, slots: Slots, full_mask: bool
+) -> list[Launch]:
     operation, measured = step.operation, "statistics" in slots
     assert isinstance(operation, BatchNorm | Normalize | Measure)
-    layout = _layout(x, operation.reduced)
-    vector, other_variant = _vectors(layout, VECTOR_BYTES // x.itemsize)
-    tiling, features = tiles.tiling_of(layout), layout.groups * layout.kept
+    vector, other_variant = _vectors(layout, VECTOR_BYTES // itemsize)
+    features = layout.groups * layout.kept
     unused = slots["statistics" if measured else "mean"]
     operands: dict[str, Any] = {
         **dict.fromkeys(("residual", "dresidual"), slots["x"]),
@@ -100,15 +101,25 @@ def _batch_norm(step: Step, x: torch.Tensor, slots: Slots, full_mask: bool) -> l
     def over_tiles(kernel: Any, **changes: Any) -> Launch:
         return Launch(kernel, programs, operands | changes, other_variant)
 
-    if not step.is_backward:
-        sums = [
-            over_tiles(statistics.measure_parts),
-            Launch(statistics.measure, features, operands),
-        ]
-        return sums * measured + [over_tiles(normalize)] * ("y" in slots)
-    sums = [over_tiles(gradients.sum_parts), Launch(gradients.weight_gradients, features, operands)]
-    changes = {"dy": slots["dresidual"], "activation": _LINEAR} if "residual" in slots else {}
-    return sums + [over_tiles(gradients.input_gradient, **changes)] * measured
+    launches = []
+    if step.is_backward:
+        launches.append(over_tiles(gradients.sum_parts))
+        launches.append(Launch(gradients.weight_gradients, features, operands))
+        if measured:
+            summed = {"dy": slots.get("dresidual"), "activation": _LINEAR}
+            changes = summed if "residual" in slots else {}
+            launches.append(over_tiles(gradients.input_gradient, **changes))
+        return launches
+    if measured:
+        launches.append(over_tiles(statistics.measure_parts))
+        launches.append(Launch(statistics.measure, features, operands))
+    if "y" in slots:
+        launches.append(over_tiles(normalize))
+    return launches
+
+
+def _slots(*names: str) -> Slots:
+    return {name: Slot(i) for i, name in enumerate(names)}
 
 
 def bind(step: Step, like: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], Any]:
@@ -119,19 +130,18 @@ def bind(step: Step, like: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.T
     named = dict(zip(step.arguments, like, strict=True))
     x, operation, mask_shape = named["x"], step.operation, None
     specs = dict(zip(step.results, step.result_specs(named, torch.float32), strict=True))
-    slots = {name: Slot(i) for i, name in enumerate((*named, *specs))}
     if isinstance(operation, CrossMapNorm):
-        launches = Launches([_cross_map(operation, x, slots)])
+        launches = Launches([_cross_map(operation, x, _slots(*named, *specs))])
     else:
         layout = _layout(x, operation.__dict__["reduced"])
+        tiling = tiles.tiling_of(layout)
         if step.is_backward or "statistics" in specs:
-            slots["partials"] = Slot(len(slots))
-            rows, parts = 2 if step.is_backward else 4, tiles.tiling_of(layout).parts
-            shape = rows, layout.groups * layout.kept, parts
+            shape = 2 if step.is_backward else 4, layout.groups * layout.kept, tiling.parts
             specs["partials"] = TensorSpec(shape, torch.float32)
         if "mask" in named:
             mask_shape = _mask_shape(named["mask"], x, layout)
-        launches = Launches(_batch_norm(step, x, slots, mask_shape == x.shape))
+        slots, full_mask = _slots(*named, *specs), mask_shape == x.shape
+        launches = Launches(_batch_norm(step, layout, tiling, x.itemsize, slots, full_mask))
     allocators = [
         functools.partial(torch.empty, shape, dtype=dtype, device=x.device)
         for shape, dtype in specs.values()
