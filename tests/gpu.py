@@ -17,6 +17,7 @@ import rich.table
 
 RESULTS = Path("build/gpu")
 TESTS = ["tests/backends/test_conformance.py", "tests/layers", "tests/ops/test_batch.py"]
+TRITON_TESTS = ["tests/triton/test_values.py", "tests/triton/test_on_a_card.py"]
 NETWORKS = "--suite sites models --networks ResNet50 EfficientNetB0 --batch 128 --torch-compile"
 BENCHMARKS = {
     "float32": f"{NETWORKS} --dtype float32",
@@ -48,7 +49,7 @@ def run(backend, name, *arguments):
 def checks(backend, rehearse):
     """The table's rows. Those of a run that failed have `failed`."""
     has_triton = backend == "torch" and importlib.util.find_spec("triton") and not rehearse
-    tests = TESTS[:1] if rehearse else TESTS + ["tests/triton/test_values.py"] * bool(has_triton)
+    tests = TESTS[:1] if rehearse else TESTS + TRITON_TESTS * bool(has_triton)
     passed, last = run(backend, "tests", "-m", "pytest", "-q", *tests)
     yield {"run": "tests", "target": last, "met": "yes" if passed else "NO", "failed": not passed}
     for name, options in (REHEARSAL if rehearse else BENCHMARKS).items():
